@@ -1,0 +1,1 @@
+"""Run MiniMax-M3 and M3.1-Flash with MLX."""

@@ -1,0 +1,1 @@
+"""Bytes on disk: formats, loading, conversion and memory plans."""

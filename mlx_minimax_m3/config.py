@@ -1,0 +1,209 @@
+"""A checkpoint's config.json, as released or as re-saved by transformers, in frozen dataclasses."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from mlx_minimax_m3.errors import CheckpointError
+
+Json = dict[str, Any]
+
+
+def read_json(path: Path) -> Json:
+    """Read one of a checkpoint's JSON files."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object.")
+    return value
+
+
+@dataclass(frozen=True)
+class SparseConfig:
+    """Block selection: each query attends to `top_k` blocks of `block_size` keys."""
+
+    index_heads: int
+    index_dim: int
+    block_size: int
+    top_k: int
+    local_blocks: int
+
+    @property
+    def budget(self) -> int:
+        """The number of keys up to which every block is selected."""
+        return self.block_size * self.top_k
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Constants of the clamped SwiGLU in every text MLP."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    vocab_size: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary_dim: int
+    rope_theta: float
+    norm_eps: float
+    context: int
+    dense_width: int
+    expert_width: int
+    shared_width: int
+    experts: int
+    experts_per_token: int
+    routed_scale: float
+    activation: Activation
+    expert_layers: tuple[bool, ...]
+    sparse_layers: tuple[bool, ...]
+    sparse: SparseConfig
+
+    @property
+    def layers(self) -> int:
+        return len(self.expert_layers)
+
+    @classmethod
+    def from_dict(cls, raw: Json) -> Self:
+        layers = _size(raw, "num_hidden_layers")
+        heads, kv_heads = _size(raw, "num_attention_heads"), _size(raw, "num_key_value_heads")
+        head_dim = _size(raw, "head_dim")
+        nested = raw.get("sparse_attention_config") or {}
+        # transformers moves these to the top level, and renames the layer lists, when it saves.
+        flat = raw | (raw.get("rope_parameters") or {})
+        sparse = SparseConfig(
+            index_heads=_size(nested, "sparse_num_index_heads", raw.get("index_n_heads", kv_heads)),
+            index_dim=_size(nested, "sparse_index_dim", raw.get("index_head_dim", head_dim)),
+            block_size=_size(nested, "sparse_block_size", raw.get("index_block_size", 128)),
+            top_k=_size(nested, "sparse_topk_blocks", raw.get("index_topk_blocks", 16)),
+            local_blocks=_size(nested, "sparse_local_block", raw.get("index_local_blocks", 1)),
+        )
+        sparse_layers = [kind in _SPARSE_KINDS for kind in raw.get("layer_types") or ()]
+        sparse_layers = sparse_layers or nested.get("sparse_attention_freq") or [False] * layers
+        expert_layers = [kind == "sparse" for kind in raw.get("mlp_layer_types") or ()]
+        expert_layers = expert_layers or raw.get("moe_layer_freq") or [True] * layers
+        if min(len(sparse_layers), len(expert_layers)) < layers:
+            raise ValueError(f"its lists of layer kinds are shorter than its {layers} layers")
+        if heads % kv_heads or kv_heads % sparse.index_heads:
+            raise ValueError("index heads must divide the KV heads, and KV heads the query heads")
+        for key, supported in _FIXED.items():
+            if (flat | nested).get(key, supported) != supported:
+                raise ValueError(f"{key} must be {json.dumps(supported)}")
+        return cls(
+            vocab_size=_size(raw, "vocab_size"),
+            hidden_size=_size(raw, "hidden_size"),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            rotary_dim=int(head_dim * flat.get("partial_rotary_factor", raw.get("rotary_dim", 64) / head_dim)),
+            rope_theta=float(flat["rope_theta"]),
+            norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
+            context=_size(raw, "max_position_embeddings"),
+            dense_width=_size(raw, "dense_intermediate_size"),
+            expert_width=_size(raw, "intermediate_size"),
+            shared_width=_size(raw, "shared_intermediate_size"),
+            experts=_size(raw, "num_local_experts"),
+            experts_per_token=_size(raw, "num_experts_per_tok"),
+            routed_scale=float(raw.get("routed_scaling_factor", 2.0)),
+            activation=Activation(float(raw.get("swiglu_alpha", 1.702)), float(raw.get("swiglu_limit", 7.0))),
+            expert_layers=tuple(map(bool, expert_layers[:layers])),
+            sparse_layers=tuple(map(bool, sparse_layers[:layers])),
+            sparse=sparse,
+        )
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    hidden_size: int
+    heads: int
+    layers: int
+    mlp_width: int
+    projector_width: int
+    patch_size: int
+    temporal_patch_size: int
+    merge_size: int
+    segment_patches: int
+    """Temporal patches of a video that attend to each other."""
+    rope_theta: float
+    norm_eps: float
+
+    @classmethod
+    def from_dict(cls, raw: Json, projector_width: int) -> Self:
+        flat = raw | (raw.get("img_token_compression_config") or {}) | (raw.get("rope_parameters") or {})
+        return cls(
+            hidden_size=_size(flat, "hidden_size"),
+            heads=_size(flat, "num_attention_heads"),
+            layers=_size(flat, "num_hidden_layers"),
+            mlp_width=_size(flat, "intermediate_size"),
+            projector_width=projector_width,
+            patch_size=_size(flat, "patch_size"),
+            temporal_patch_size=_size(flat, "temporal_patch_size", 2),
+            merge_size=_size(flat, "spatial_merge_size", 2),
+            segment_patches=_size(flat, "vision_segment_max_frames", 4),
+            rope_theta=float(flat.get("rope_theta", 10000.0)),
+            norm_eps=float(flat.get("layer_norm_eps", 1e-5)),
+        )
+
+
+@dataclass(frozen=True)
+class Config:
+    text: TextConfig
+    vision: VisionConfig | None
+    """None in text-only conversions."""
+
+    @classmethod
+    def from_dict(cls, raw: Json) -> Self:
+        try:
+            if not is_m3(raw):
+                raise ValueError(f"its model_type is {raw.get('model_type')!r}")
+            text = TextConfig.from_dict(raw.get("text_config") or raw)
+            if not raw.get("vision_config"):
+                return cls(text, None)
+            width = _size(raw, "projector_hidden_size", text.hidden_size)
+            return cls(text, VisionConfig.from_dict(raw["vision_config"], width))
+        except KeyError as error:
+            raise CheckpointError(f"config.json has no {error}.") from error
+        except (TypeError, ValueError, AttributeError) as error:
+            raise CheckpointError(f"config.json is not a usable MiniMax-M3 config: {error}.") from error
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls.from_dict(read_json(folder / "config.json"))
+
+
+def is_m3(raw: Json) -> bool:
+    """Whether a config.json describes this model family."""
+    return raw.get("model_type") in ("minimax_m3_vl", "minimax_m3", "minimax_m3_vl_text")
+
+
+_SPARSE_KINDS = ("indexed_attention", "minimax_m3_sparse")
+# Switches that no release varies. Another value would need other maths, so it is refused.
+_FIXED = {
+    "use_gemma_norm": True,
+    "use_qk_norm": True,
+    "attention_output_gate": False,
+    "tie_word_embeddings": False,
+    "scoring_func": "sigmoid",
+    "n_shared_experts": 1,
+    "rope_type": "default",
+    "rope_scaling": None,
+    "sparse_score_type": "max",
+    "sparse_init_block": 0,
+}
+
+
+def _size(raw: Json, key: str, default: int | None = None) -> int:
+    value = raw[key] if default is None else raw.get(key, default)
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{key} must be a positive whole number, not {value!r}")
+    return value

@@ -1,0 +1,1 @@
+"""Each hot operation: its MLX reference, its kernel, and one place that chooses."""

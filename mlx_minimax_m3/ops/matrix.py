@@ -1,0 +1,122 @@
+"""The one form that every weight matrix takes in memory, whatever its format on disk."""
+
+from typing import Literal, NamedTuple, Self
+
+import mlx.core as mx
+import mlx.nn as nn
+
+
+class Quant(NamedTuple):
+    """One of MLX's quantisation modes. The fields are in the order that MLX's functions take them."""
+
+    group_size: int
+    bits: int
+    mode: Literal["affine", "mxfp4", "mxfp8", "nvfp4"] = "affine"
+
+
+class Matrix(nn.Module):
+    """Weights [out, in], or a stack of experts [experts, out, in], plain or quantised.
+
+    `factor` (FP32) multiplies the outputs. It holds what MLX's modes have no place for, NVFP4's global
+    scale and FP8's channel scales, and is [1] or [out]; in a stack, [experts, 1] or [experts, out].
+    An adapter adds `lora_scale * x @ lora_a @ lora_b`, with mlx-lm's names and shapes.
+    """
+
+    def __init__(
+        self,
+        weight: mx.array,
+        scales: mx.array | None = None,
+        biases: mx.array | None = None,
+        quant: Quant | None = None,
+        factor: mx.array | None = None,
+    ) -> None:
+        super().__init__()
+        self.weight, self.scales, self.biases, self.factor = weight, scales, biases, factor
+        # nn.Module would take a tuple for a list of parameters.
+        object.__setattr__(self, "quant", quant)
+        self.lora_a: mx.array | None = None
+        self.lora_b: mx.array | None = None
+        self.lora_scale = 0.0
+
+    quant: Quant | None
+
+    @classmethod
+    def unloaded(cls, *shape: int) -> Self:
+        """A placeholder that states the shape which the loader must supply."""
+        return cls(mx.broadcast_to(mx.array(0.0), shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape before packing."""
+        *rows, columns = self.weight.shape
+        return (*rows, columns * 32 // self.quant.bits if self.quant else columns)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        wide = self._widened(x)
+        if self.quant:
+            y = mx.quantized_matmul(wide, self.weight, self.scales, self.biases, True, *self.quant)
+        else:
+            y = wide @ self.weight.T
+        if self.factor is not None:
+            y = y * self.factor
+        if self.lora_scale and self.lora_a is not None and self.lora_b is not None:
+            y = y + self.lora_scale * (x @ self.lora_a @ self.lora_b)
+        return y.astype(x.dtype)
+
+    def gather(self, x: mx.array, experts: mx.array, *, ordered: bool = False) -> mx.array:
+        """Multiply each row of `x` [..., 1, in] by the expert that `experts` [...] names for it."""
+        wide = self._widened(x)
+        if self.quant:
+            group_size, bits, mode = self.quant
+            y = mx.gather_qmm(
+                *(wide, self.weight, self.scales, self.biases),
+                rhs_indices=experts,
+                group_size=group_size,
+                bits=bits,
+                mode=mode,
+                sorted_indices=ordered,
+            )
+        else:
+            y = _gather_mm(wide, self.weight, experts, ordered)
+        if self.factor is not None:
+            y = y * self.factor[experts][..., None, :]
+        if self.lora_scale and self.lora_a is not None and self.lora_b is not None:
+            low = _gather_mm(x, self.lora_a, experts, ordered)
+            y = y + self.lora_scale * _gather_mm(low, self.lora_b, experts, ordered)
+        return y.astype(x.dtype)
+
+    def rows(self, ids: mx.array) -> mx.array:
+        """Look up rows, as an embedding does."""
+        parts = (None if part is None else part[ids] for part in (self.scales, self.biases))
+        y = mx.dequantize(self.weight[ids], *parts, *self.quant) if self.quant else self.weight[ids]
+        return y if self.factor is None else y * mx.broadcast_to(self.factor, self.shape[:1])[ids][..., None]
+
+    def dense(self) -> mx.array:
+        """The weights in FP32, without any adapter."""
+        weight = self.weight
+        if self.quant:
+            affine = self.quant.mode == "affine"
+            parts = (p.astype(mx.float32) if affine and p is not None else p for p in (self.scales, self.biases))
+            weight = mx.dequantize(weight, *parts, *self.quant, dtype=mx.float32)
+        weight = weight.astype(mx.float32)
+        return weight if self.factor is None else weight * self.factor[..., None]
+
+    def _widened(self, x: mx.array) -> mx.array:
+        # Before the factor, outputs pass FP16's largest value.
+        return x.astype(mx.float32) if self.factor is not None and x.dtype == mx.float16 else x
+
+
+class Glu(NamedTuple):
+    """The three matrices of an MLP, or three stacks of experts."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+def _gather_mm(x: mx.array, stack: mx.array, experts: mx.array, ordered: bool) -> mx.array:
+    if mx.default_device() == mx.cpu:  # gather_mm takes only FP32 there
+        x = x.astype(mx.float32)
+        if stack.dtype != mx.float32 and experts.size < len(stack):
+            return x @ stack[experts].astype(mx.float32).swapaxes(-1, -2)
+    return mx.gather_mm(x, stack.swapaxes(-1, -2), rhs_indices=experts, sorted_indices=ordered)

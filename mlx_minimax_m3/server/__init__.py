@@ -1,0 +1,1 @@
+"""HTTP protocols, each a translation to requests and from events."""

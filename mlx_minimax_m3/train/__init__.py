@@ -1,0 +1,1 @@
+"""Supervised and GRPO fine-tuning."""
