@@ -105,7 +105,9 @@ class TextConfig:
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            rotary_dim=int(head_dim * flat.get("partial_rotary_factor", raw.get("rotary_dim", 64) / head_dim)),
+            rotary_dim=int(
+                head_dim * flat.get("partial_rotary_factor", raw.get("rotary_dim", 64) / head_dim)
+            ),
             rope_theta=float(flat["rope_theta"]),
             norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
             context=_size(raw, "max_position_embeddings"),

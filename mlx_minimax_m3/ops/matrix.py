@@ -96,7 +96,9 @@ class Matrix(nn.Module):
         weight = self.weight
         if self.quant:
             affine = self.quant.mode == "affine"
-            parts = (p.astype(mx.float32) if affine and p is not None else p for p in (self.scales, self.biases))
+            parts = (
+                p.astype(mx.float32) if affine and p is not None else p for p in (self.scales, self.biases)
+            )
             weight = mx.dequantize(weight, *parts, *self.quant, dtype=mx.float32)
         weight = weight.astype(mx.float32)
         return weight if self.factor is None else weight * self.factor[..., None]

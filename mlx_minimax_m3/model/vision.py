@@ -1,0 +1,150 @@
+"""The vision tower and its two projector stages. Attributes carry the checkpoint's names."""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_minimax_m3.config import VisionConfig
+from mlx_minimax_m3.ops.matrix import Matrix
+
+# CLIP's statistics, for pixels from 0 to 1.
+_MEAN = (0.48145466, 0.4578275, 0.40821073)
+_STD = (0.26862954, 0.26130258, 0.27577711)
+# Attention scores held at once where MLX has no fused kernel, so that memory is linear in the pixels.
+_TILE_SCORES = 1 << 25
+
+
+def patchify(frames: np.ndarray, config: VisionConfig) -> tuple[mx.array, np.ndarray]:
+    """uint8 [frames, height, width, 3] to normalised patches, and their (t, h, w) positions [patches, 3].
+
+    The patches of each merge window are adjacent.
+    """
+    depth, size, merge = config.temporal_patch_size, config.patch_size, config.merge_size
+    count, height, width, _ = frames.shape
+    t, h, w = -(-count // depth), height // size // merge, width // size // merge
+    pixels = (mx.array(frames) / 255 - mx.array(_MEAN)) / mx.array(_STD)
+    pixels = pixels[mx.minimum(mx.arange(t * depth), count - 1)]
+    patches = pixels.reshape(t, depth, h, merge, size, w, merge, size, 3).transpose(0, 2, 5, 3, 6, 8, 1, 4, 7)
+    time, row, column, inner_row, inner_column = np.indices((t, h, w, merge, merge)).reshape(5, -1)
+    positions = np.stack([time, row * merge + inner_row, column * merge + inner_column], axis=-1)
+    return patches.reshape(len(positions), -1), positions
+
+
+def _gelu(x: mx.array) -> mx.array:
+    # nn.gelu is compiled, which on a CPU runs a C++ compiler at first use.
+    return x * (1 + mx.erf(x / math.sqrt(2))) / 2
+
+
+class Linear(Matrix):
+    """A matrix with a bias."""
+
+    bias: mx.array
+
+    @classmethod
+    def unloaded(cls, *shape: int) -> "Linear":
+        linear = super().unloaded(*shape)
+        linear.bias = mx.zeros(shape[0])
+        return linear
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return super().__call__(x) + self.bias.astype(x.dtype)
+
+
+class VisionAttention(nn.Module):
+    def __init__(self, config: VisionConfig) -> None:
+        super().__init__()
+        self.heads, width = config.heads, config.hidden_size
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
+            Linear.unloaded(width, width) for _ in range(4)
+        )
+
+    def __call__(self, x: mx.array, cos: mx.array, sin: mx.array, ends: Sequence[int]) -> mx.array:
+        q, k, v = (p(x).reshape(len(x), self.heads, -1) for p in (self.q_proj, self.k_proj, self.v_proj))
+        scale = q.shape[-1] ** -0.5
+        q, k, v = (part.swapaxes(0, 1)[None] for part in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
+        outs: list[mx.array] = []
+        for start, end in zip([0, *ends], ends, strict=False):
+            keys, values = k[:, :, start:end], v[:, :, start:end]
+            step = max(1, _TILE_SCORES // (self.heads * (end - start)))
+            for first in range(start, end, step):
+                tile = q[:, :, first : min(first + step, end)]
+                tile = mx.depends(tile, outs[-1]) if first > start else tile
+                outs.append(mx.fast.scaled_dot_product_attention(tile, keys, values, scale=scale))
+        return self.out_proj(mx.concatenate(outs, axis=2)[0].swapaxes(0, 1).reshape(len(x), -1))
+
+
+def _rotate(x: mx.array, cos: mx.array, sin: mx.array) -> mx.array:
+    half = cos.shape[-1]
+    low, high, rest = mx.split(x, [half, 2 * half], axis=-1)
+    return mx.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1).astype(x.dtype)
+
+
+class VisionMlp(nn.Module):
+    def __init__(self, config: VisionConfig) -> None:
+        super().__init__()
+        self.fc1 = Linear.unloaded(config.mlp_width, config.hidden_size)
+        self.fc2 = Linear.unloaded(config.hidden_size, config.mlp_width)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.fc2(_gelu(self.fc1(x)))
+
+
+class VisionLayer(nn.Module):
+    def __init__(self, config: VisionConfig) -> None:
+        super().__init__()
+        self.layer_norm1 = nn.LayerNorm(config.hidden_size, config.norm_eps)
+        self.self_attn = VisionAttention(config)
+        self.layer_norm2 = nn.LayerNorm(config.hidden_size, config.norm_eps)
+        self.mlp = VisionMlp(config)
+
+    def __call__(self, x: mx.array, cos: mx.array, sin: mx.array, ends: Sequence[int]) -> mx.array:
+        x = x + self.self_attn(self.layer_norm1(x), cos, sin, ends)
+        return x + self.mlp(self.layer_norm2(x))
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, config: VisionConfig) -> None:
+        super().__init__()
+        size = config.patch_size
+        self.weight = mx.zeros((config.hidden_size, 3, config.temporal_patch_size, size, size))
+
+    def __call__(self, patches: mx.array) -> mx.array:
+        return patches.astype(self.weight.dtype) @ self.weight.flatten(1).T
+
+
+class VisionModel(nn.Module):
+    def __init__(self, config: VisionConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embeddings = {"patch_embedding": PatchEmbedding(config)}
+        self.pre_layrnorm = nn.LayerNorm(config.hidden_size, config.norm_eps)
+        self.encoder = {"layers": [VisionLayer(config) for _ in range(config.layers)]}
+
+    def __call__(self, media: Sequence[np.ndarray]) -> mx.array:
+        """The features [patches, hidden] of several pictures or segments, packed end to end."""
+        config = self.config
+        patches, positions = zip(*(patchify(frames, config) for frames in media), strict=True)
+        ends = np.cumsum([len(part) for part in positions]).tolist()
+        # Time, height and width get equal shares of a head's dimensions; any left over are not rotated.
+        per_axis = config.hidden_size // config.heads // 6
+        frequencies = config.rope_theta ** (-np.arange(per_axis) / per_axis)
+        angles = (np.concatenate(positions)[..., None] * frequencies).reshape(ends[-1], 1, -1)
+        cos, sin = (mx.array(f(angles).astype(np.float32)) for f in (np.cos, np.sin))
+        x = self.embeddings["patch_embedding"](mx.concatenate(list(patches)))
+        x = self.pre_layrnorm(x.astype(self.pre_layrnorm.weight.dtype))
+        for layer in self.encoder["layers"]:
+            x = layer(x, cos, sin, ends)
+        return x
+
+
+class Projector(nn.Module):
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.linear_1 = Linear.unloaded(width, inputs)
+        self.linear_2 = Linear.unloaded(outputs, width)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.linear_2(_gelu(self.linear_1(x)))

@@ -1,0 +1,158 @@
+"""Attention of one sequence's queries over its cache.
+
+Caches arrive as whole backing buffers [heads, capacity, width] of whole blocks, packed or not. `start` is the
+position of the first query, and the queries' own keys are already in place. Rows past them hold finite rubbish.
+"""
+
+import math
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from mlx_minimax_m3.config import SparseConfig
+from mlx_minimax_m3.ops.choice import operation
+from mlx_minimax_m3.ops.packing import unpack
+
+# Scores held at once. A CPU wants them to stay in its cache; a GPU wants few launches.
+_CPU_TILE, _GPU_TILE = 1 << 21, 1 << 24
+_LOG2_E = math.log2(math.e)
+
+
+def attend(
+    queries: mx.array,
+    kv: mx.array,
+    index_queries: mx.array,
+    index_keys: mx.array,
+    start: int,
+    sparse: SparseConfig,
+) -> mx.array:
+    """MiniMax Sparse Attention. Queries within the budget would select every block, so they skip selection."""
+    dense = sparse.budget - start
+    if dense >= len(queries):
+        return dense_attention(queries, kv, start)
+    if dense > 0:
+        rest = attend(queries[dense:], kv, index_queries[dense:], index_keys, sparse.budget, sparse)
+        return mx.concatenate([dense_attention(queries[:dense], kv, start), rest])
+    blocks = select_blocks(index_queries, index_keys, start, sparse)
+    return sparse_attention(queries, kv, blocks, start, sparse.block_size)
+
+
+def dense_attention(queries: mx.array, kv: mx.array, start: int) -> mx.array:
+    """Causal attention over every key. [rows, heads, dim] in and out."""
+    rows, heads, dim = queries.shape
+    groups = len(kv) // 2
+    kv = unpack(kv[:, : start + rows], dim, _compute_dtype(queries))
+    keys, values = kv[:groups], kv[groups:]
+    if not _on_cpu():
+        q = queries.swapaxes(0, 1)[None]
+        out = mx.fast.scaled_dot_product_attention(
+            q, keys[None], values[None], scale=dim**-0.5, mask="causal"
+        )
+        return out[0].swapaxes(0, 1)
+
+    # MLX has no fused attention on the CPU: it would hold every score, and read the keys once per query head.
+    def tile(q: mx.array, first: int) -> mx.array:
+        count, end = len(q), start + first + len(q)
+        q = _scaled(q).reshape(count, groups, -1, dim).transpose(1, 2, 0, 3).reshape(groups, -1, dim)
+        scores = (q @ keys[:, :end].swapaxes(1, 2)).reshape(heads, count, end)
+        if count > 1:
+            scores = scores + _hide(mx.arange(end) > mx.arange(end - count, end)[:, None])
+        out = mx.softmax(scores, axis=-1).reshape(groups, -1, end) @ values[:, :end]
+        return out.reshape(heads, count, dim).swapaxes(0, 1)
+
+    return _tiled(tile, queries, heads * (start + rows)).astype(queries.dtype)
+
+
+@operation
+def select_blocks(
+    index_queries: mx.array, index_keys: mx.array, start: int, sparse: SparseConfig
+) -> mx.array:
+    """The `top_k` blocks of each query and index head: uint32 [rows, index_heads, top_k], in no set order.
+
+    A block's score is its best key's, in FP32. The query's own block always wins, so no future key can count.
+    Ties go to the lower block. Every query must be past the budget.
+    """
+    rows, heads, dim = index_queries.shape
+    size = sparse.block_size
+    keys = unpack(index_keys[0, : (start + rows - 1) // size * size], dim, mx.float32)
+
+    def tile(q: mx.array, first: int) -> mx.array:
+        own = mx.arange(start + first, start + first + len(q))[:, None, None] // size
+        past = (start + first + len(q) - 1) // size
+        scores = q.reshape(-1, dim).astype(mx.float32) @ keys[: past * size].T
+        scores = scores.reshape(len(q), heads, past, size).max(axis=-1)
+        scores = mx.where(mx.arange(past) > own - sparse.local_blocks, -mx.inf, scores)
+        best = mx.argsort(-scores, axis=-1)[..., : max(sparse.top_k - sparse.local_blocks, 0)]
+        local = (own - mx.arange(min(sparse.local_blocks, sparse.top_k))).astype(mx.uint32)
+        return mx.concatenate([best, mx.broadcast_to(local, (len(q), heads, local.shape[-1]))], axis=-1)
+
+    return mx.stop_gradient(_tiled(tile, mx.stop_gradient(index_queries), heads * (start + rows)))
+
+
+@operation
+def sparse_attention(
+    queries: mx.array, kv: mx.array, blocks: mx.array, start: int, block_size: int
+) -> mx.array:
+    """Causal attention over the selected blocks alone. [rows, heads, dim] in and out.
+
+    `blocks` is [rows, index_heads, top_k]; an index head selects for its share of the KV heads.
+    """
+    rows, heads, dim = queries.shape
+    groups, top_k = len(kv) // 2, blocks.shape[-1]
+    dtype = _compute_dtype(queries)
+    blocks = mx.repeat(blocks, groups // blocks.shape[1], axis=1)
+    # A cache in another form is widened whole while that is less work than widening what each tile selects.
+    used = -(-(start + rows) // block_size)
+    if kv.dtype != dtype and used <= min(rows, 8) * top_k:
+        kv = unpack(kv[:, : used * block_size], dim, dtype)
+    per_head = kv.shape[1] // block_size
+    pool = kv.reshape(-1, block_size, kv.shape[-1])
+    first_block = mx.arange(groups, dtype=mx.uint32)[:, None] * per_head
+
+    def times_blocks(x: mx.array, ids: mx.array, transpose: bool) -> mx.array:
+        source = pool if pool.dtype == dtype else unpack(pool[ids], dim, dtype)
+        source = source.swapaxes(-1, -2) if transpose else source
+        return mx.gather_mm(x, source, rhs_indices=ids) if pool.dtype == dtype else x @ source
+
+    def tile(q: mx.array, first: int) -> mx.array:
+        count = len(q)
+        chosen = blocks[first : first + count]
+        key_at = chosen[..., None, None] * block_size + mx.arange(block_size)
+        hidden = key_at > mx.arange(start + first, start + first + count).reshape(-1, 1, 1, 1, 1)
+        ids = chosen + first_block
+        # [count, groups, top_k, heads in a group, block_size]
+        scores = times_blocks(_scaled(q).reshape(count, groups, 1, -1, dim), ids, True) + _hide(hidden)
+        weights = mx.softmax(scores, axis=(2, 4)).astype(dtype)
+        return times_blocks(weights, ids + groups * per_head, False).sum(axis=2).reshape(count, heads, dim)
+
+    widened = 0 if pool.dtype == dtype else groups * dim // 4
+    return _tiled(tile, queries, (heads + widened) * top_k * block_size).astype(queries.dtype)
+
+
+def _tiled(tile: Callable[[mx.array, int], mx.array], queries: mx.array, scores_per_row: int) -> mx.array:
+    """Apply `tile(rows, first row)` to a few queries at a time, so that memory does not grow with their number."""
+    step = max(1, (_CPU_TILE if _on_cpu() else _GPU_TILE) // scores_per_row)
+    if len(queries) <= step:
+        return tile(queries, 0)
+    done: list[mx.array] = []
+    for first in range(0, len(queries), step):
+        rows = queries[first : first + step]
+        # Unchained, MLX would start many tiles, and hold their scores, before it finished one.
+        done.append(tile(mx.depends(rows, done[-1]) if done else rows, first))
+    return mx.concatenate(done)
+
+
+def _on_cpu() -> bool:
+    return mx.default_device() == mx.cpu
+
+
+def _compute_dtype(queries: mx.array) -> mx.Dtype:
+    return mx.float32 if _on_cpu() else queries.dtype
+
+
+def _scaled(q: mx.array) -> mx.array:
+    return q.astype(_compute_dtype(q)) * q.shape[-1] ** -0.5
+
+
+def _hide(hidden: mx.array) -> mx.array:
+    return mx.where(hidden, -mx.inf, 0.0)
