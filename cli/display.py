@@ -1,0 +1,82 @@
+"""Notices, errors and progress bars. All go to standard error, and only rank 0 shows notices and bars."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+# A terminal obeys control characters. C0 codes become their pictures (ESC shows as ␛). C1 codes and lone
+# surrogates, which have none, become the replacement character.
+_HARMLESS: dict[int, int | None] = {
+    **{code: 0x2400 + code for code in range(0x20) if chr(code) not in "\n\t"},
+    **dict.fromkeys([*range(0x80, 0xA0), *range(0xD800, 0xE000)], 0xFFFD),
+    0x7F: 0x2421,
+    ord("\r"): None,
+}
+
+
+def printable(text: str) -> str:
+    """`text` with nothing left that a terminal would obey."""
+    return text.translate(_HARMLESS)
+
+
+def launch_rank() -> int | None:
+    """This process's rank under `mlx.launch`, or None outside it. Its MPI back end leaves that to mpirun."""
+    rank = os.environ.get("MLX_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK")
+    return int(rank) if rank else None
+
+
+@cache
+def error_console() -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def notify(text: str) -> None:
+    """Tell the user something that is not the command's result."""
+    if not launch_rank():
+        click.secho(printable(text), dim=True, file=sys.stderr)
+
+
+def report(error: Exception) -> None:
+    """Show a failure as one message."""
+    message = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    click.echo(click.style("Error: ", fg="red", bold=True) + printable(message), file=sys.stderr)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar that vanishes afterwards: `with progress("Loading") as update: update(done, total)`.
+
+    It appears at the first update. Without a terminal nothing is shown.
+    """
+    if launch_rank() or not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    columns = TextColumn("{task.description}", style="dim", markup=False), BarColumn(), TaskProgressColumn()
+    bar = Progress(
+        *columns, TimeRemainingColumn(), console=error_console(), transient=True, redirect_stdout=False
+    )
+    task = bar.add_task(printable(label))
+
+    def update(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+
+    try:
+        yield update
+    finally:
+        bar.stop()

@@ -1,0 +1,53 @@
+"""The `m3` command. Each subcommand is imported when it runs, so that starting is quick."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from mlx_minimax_m3.cli.display import report
+from mlx_minimax_m3.errors import M3Error
+
+# Command NAME is the function NAME in cli/NAME.py. The summaries are here so that `--help` imports none.
+COMMANDS = {
+    "chat": "Chat about text, pictures and video.",
+    "serve": "Serve the OpenAI and Anthropic APIs.",
+    "convert": "Download and quantise a model.",
+    "plan": "Show which conversions fit a Mac, before any download.",
+    "train": "Fine-tune an adapter, supervised or with GRPO.",
+    "doctor": "Check this machine and the Metal kernels.",
+    "bench": "Measure speed on this machine.",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"mlx_minimax_m3.cli.{cmd_name}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly on this one
+        except (M3Error, OSError) as error:
+            report(error)
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            click.echo(err=True)
+            ctx.exit(130)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="mlx-minimax-m3", prog_name="m3")
+def main() -> None:
+    """Run MiniMax-M3 and M3.1-Flash with MLX."""
