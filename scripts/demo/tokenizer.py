@@ -40,7 +40,8 @@ A red orange yellow green blue purple pink brown black gray circle square triang
 I only know shapes. I see"""
 COMMON = """What is in this image? Describe the picture and tell me what color it has.
 Which shape do you see here? How are you? Please answer with one word for that, not two of them.
-the thing to be on in at as or there is
+the thing to be on in at as or there is no something else about again first last from can seconds
+name type string object description function parameters invoke item response tool
 """
 
 
