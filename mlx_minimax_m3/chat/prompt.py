@@ -12,7 +12,8 @@ from mlx_minimax_m3.config import Json
 
 Thinking = Literal["adaptive", "enabled", "disabled"]
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
-Detail = Literal["low", "default", "high"]
+Detail = Literal["low", "default", "high", "checkpoint"]
+Opening = Literal["adaptive", "enabled", "disabled", "raw"]
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Placement:
 class Prompt:
     tokens: Sequence[int]
     media: Sequence[Placement] = ()
-    opening: Literal["adaptive", "enabled", "disabled", "raw"] = "raw"
+    opening: Opening = "raw"
     """How the reply starts: undecided, inside its reasoning, in its answer, or as text that is not parsed."""
     tools: Sequence[Json] = ()
     notices: Sequence[str] = ()

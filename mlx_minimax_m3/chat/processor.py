@@ -1,0 +1,134 @@
+"""A checkpoint's tokenizer, template and picture rules: conversations in, prompts out."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mlx_minimax_m3.chat.media import MediaLoader, Visual
+from mlx_minimax_m3.chat.messages import Attachment, normalise, scrub
+from mlx_minimax_m3.chat.prompt import Chat, Opening, Placement, Prompt, Thinking
+from mlx_minimax_m3.chat.reply import ReplyReader
+from mlx_minimax_m3.chat.sizing import Sizing
+from mlx_minimax_m3.chat.template import Template, read_template
+from mlx_minimax_m3.chat.vocabulary import Vocabulary, too_long
+from mlx_minimax_m3.config import Config, Json, read_json
+from mlx_minimax_m3.errors import InputError
+
+
+class Processor:
+    """Safe to use from several threads."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._config = config
+        self._vocabulary = vocabulary = Vocabulary(folder / "tokenizer.json")
+        self._template = Template(read_template(folder), vocabulary)
+        self._media = None
+        if config.vision:
+            sizing = Sizing.from_dict(_optional_json(folder / "preprocessor_config.json"), config.vision)
+            self._media = MediaLoader(sizing, config.vision)
+        self.tokenizer, self.markers = vocabulary.tokenizer, vocabulary.markers
+        generation = _optional_json(folder / "generation_config.json")
+        ends = generation.get("eos_token_id")
+        ends = [ends] if isinstance(ends, int) else ends or []
+        self.stop_ids: frozenset[int] = frozenset([self.markers.turn_close, *ends])
+        self.sampling_defaults: Json = {
+            key: generation[key]
+            for key in ("temperature", "top_p", "top_k")
+            if generation.get(key) is not None
+        }
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._vocabulary.token_bytes(token)
+
+    def reader(self, prompt: Prompt, stop: Sequence[str] = ()) -> ReplyReader:
+        return ReplyReader(self._vocabulary.token_bytes, prompt, stop)
+
+    def prepare(self, chat: Chat | str | Sequence[int], *, context: int | None = None) -> Prompt:
+        """A conversation to reply to, or raw text or token ids to continue. In raw text, markers are markers."""
+        context = context or sys.maxsize
+        if isinstance(chat, Chat):
+            return self._prepare_chat(chat, context, reply=True)
+        if isinstance(chat, str):
+            chat = self._vocabulary.encode([scrub(chat)], context, raw=True)[0]
+        if len(chat) > context:
+            raise too_long(len(chat), context)
+        if not len(chat):
+            raise InputError("The prompt is empty.")
+        size = self._config.text.vocab_size
+        if not all(isinstance(token, int | np.integer) and 0 <= token < size for token in chat):
+            raise InputError(f"Token ids must be whole numbers from 0 to {size - 1}.")
+        return Prompt([int(token) for token in chat])
+
+    def prepare_example(self, chat: Chat) -> tuple[Prompt, np.ndarray]:
+        """A finished conversation, and a mask that is True at each token the assistant would have sampled."""
+        prompt = self._prepare_chat(chat, sys.maxsize, reply=False)
+        return prompt, self._assistant_mask(list(prompt.tokens), chat.thinking)
+
+    def _prepare_chat(self, chat: Chat, context: int, *, reply: bool) -> Prompt:
+        conversation, markers = normalise(chat), self.markers
+        pieces = self._template.render(conversation, chat.thinking, chat.effort, reply=reply)
+        encoded = self._vocabulary.encode(pieces, context)
+        attachments = conversation.attachments
+        places = [place for place, piece in enumerate(pieces) if piece in (markers.image, markers.video)]
+        if len(places) != len(attachments):
+            raise InputError("This model's chat template has no place for one of the pictures or clips.")
+        loaded = self._load(attachments, sum(map(len, encoded)) - len(places), context)
+        visuals = dict(zip(places, loaded, strict=True))
+        tokens: list[int] = []
+        placements: list[Placement] = []
+        for place, ids in enumerate(encoded):
+            if place in visuals:
+                placements += self._place(visuals[place], ids[0], tokens)
+            else:
+                tokens += ids
+        if len(tokens) > context:
+            raise too_long(len(tokens), context)
+        openings: dict[int, Opening] = {markers.think_open: "enabled", markers.think_close: "disabled"}
+        notices = list(dict.fromkeys(visual.notice for visual in loaded if visual.notice))
+        return Prompt(tokens, placements, openings.get(tokens[-1], "adaptive"), conversation.tools, notices)
+
+    def _load(self, attachments: Sequence[Attachment], used: int, context: int) -> list[Visual]:
+        if not attachments:
+            return []
+        if self._media is None:
+            raise InputError("This model has no vision tower, so it cannot see pictures or clips.")
+        return self._media.load(attachments, used, context)
+
+    def _place(self, visual: Visual, slot: int, tokens: list[int]) -> list[Placement]:
+        """Append the slots of a picture, or of each of a clip's temporal patches, to `tokens`."""
+        assert self._media
+        _, height, width, _ = visual.segments[0].frames.shape
+        count = self._media.sizing.tokens((width, height))
+        placements = []
+        for media in visual.segments:
+            slots = []
+            for _ in range(0, len(media.frames), self._media.vision.temporal_patch_size):
+                tokens.append(self.markers.media_open)
+                slots.append(np.arange(len(tokens), len(tokens) + count))
+                tokens += [slot] * count + [self.markers.media_close]
+            placements.append(Placement(media, np.concatenate(slots)))
+        return placements
+
+    def _assistant_mask(self, tokens: list[int], thinking: Thinking) -> np.ndarray:
+        markers = self.markers
+        header = [markers.turn_open, *self._vocabulary.encode(["ai\n"], sys.maxsize)[0]]
+        ids = np.array(tokens)
+        mask = np.zeros(len(tokens), bool)
+        for turn in np.flatnonzero(ids == markers.turn_open).tolist():
+            start = turn + len(header)
+            if tokens[turn:start] != header:
+                continue
+            end = tokens.index(markers.turn_close, start) + 1
+            # In a forced mode the prompt opens the reasoning, or closes it.
+            if thinking == "disabled" and markers.think_close in tokens[start:end]:
+                start = tokens.index(markers.think_close, start) + 1
+            elif thinking == "enabled" and tokens[start] in (markers.think_open, markers.think_close):
+                start += 1
+            mask[start:end] = True
+        return mask & ~np.isin(ids, [markers.image, markers.video, markers.media_open, markers.media_close])
+
+
+def _optional_json(path: Path) -> Json:
+    return read_json(path) if path.exists() else {}

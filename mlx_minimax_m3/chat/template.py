@@ -1,0 +1,147 @@
+"""The checkpoint's chat template, rendered so that only the template itself can write a marker.
+
+Escaping markers in messages would leak, since adjacent parts can spell one between them. Instead the
+template's markers become lone surrogates before it is compiled, and no input holds one.
+"""
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from mlx_minimax_m3.chat.messages import Conversation
+from mlx_minimax_m3.chat.prompt import Effort, Thinking
+from mlx_minimax_m3.chat.vocabulary import Piece, Vocabulary, any_of
+from mlx_minimax_m3.config import Json, read_json
+from mlx_minimax_m3.errors import CheckpointError, InputError
+
+_FIRST_STAND_IN = 0xD800
+_STAND_IN = re.compile("([\ud800-\udfff])")
+_DEVELOPER = "\udfff"
+"""Opens a user message that is to become a developer turn."""
+_SYSTEM_ROLES = ("system", "developer")
+_MODE_LINE = re.compile(r"(Current thinking mode: )adaptive[^\\\n'\"]*")
+
+
+def read_template(folder: Path) -> str:
+    path = folder / "chat_template.jinja"
+    if path.is_file():
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    path = folder / "tokenizer_config.json"
+    source = read_json(path).get("chat_template") if path.is_file() else None
+    if isinstance(source, list):
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    if not isinstance(source, str):
+        raise CheckpointError(f"{folder} has no chat template: chat_template.jinja is missing.")
+    return source
+
+
+class Template:
+    def __init__(self, source: str, vocabulary: Vocabulary) -> None:
+        self._ids = {chr(_FIRST_STAND_IN + i): id for i, id in enumerate(vocabulary.control.values())}
+        stand_ins = {id: stand_in for stand_in, id in self._ids.items()}
+        markers = vocabulary.markers
+        self._turn_open = stand_ins[markers.turn_open]
+        self._prefixes = {
+            "enabled": stand_ins[markers.think_open],
+            "disabled": stand_ins[markers.think_close],
+        }
+        self._source = any_of(vocabulary.control).sub(lambda m: stand_ins[vocabulary.control[m[0]]], source)
+        self._compiled = {self._source: _compile(self._source)}
+
+    def render(
+        self, conversation: Conversation, thinking: Thinking, effort: Effort | None, *, reply: bool
+    ) -> list[Piece]:
+        """Text and marker ids. With `reply`, they end by opening the assistant's turn."""
+        source, prefix = self._source, ""
+        if thinking != "adaptive" and not self._knows_modes:
+            # M3.1's template always announces the adaptive mode, and never starts the reply.
+            source = _MODE_LINE.sub(rf"\g<1>{thinking}.", source)
+            prefix = self._prefixes[thinking] if reply else ""
+        variables: Json = {"thinking_mode": thinking} | ({"reasoning_effort": effort} if effort else {})
+        messages = self._with_every_system_message(conversation.messages)
+        text = self._run(source, messages, conversation.tools, add_generation_prompt=reply, **variables)
+        text = text.replace(f"{self._turn_open}user\n{_DEVELOPER}", f"{self._turn_open}developer\n")
+        parts = _STAND_IN.split(text.replace(_DEVELOPER, "") + prefix)
+        return [self._ids.get(part, part) if place % 2 else part for place, part in enumerate(parts) if part]
+
+    def _run(self, source: str, messages: list[Json], tools: list[Json], **variables: Any) -> str:
+        if source not in self._compiled:
+            self._compiled[source] = _compile(source)
+        try:
+            return self._compiled[source].render(
+                messages=[_plain(message) for message in messages], tools=tools or None, **variables
+            )
+        except (jinja2.TemplateError, TypeError, RecursionError) as error:
+            raise InputError(f"The chat template cannot render these messages: {error}") from error
+
+    @cached_property
+    def _knows_modes(self) -> bool:
+        messages = [_text_message("user", "?")]
+        text = self._run(self._source, messages, [], add_generation_prompt=True, thinking_mode="disabled")
+        return text.endswith(self._prefixes["disabled"])
+
+    @cached_property
+    def _keeps_later_system(self) -> bool:
+        messages = [_text_message("user", "?"), _text_message("system", _DEVELOPER)]
+        return _DEVELOPER in self._run(self._source, messages, [])
+
+    def _with_every_system_message(self, messages: list[Json]) -> list[Json]:
+        """M3's template drops all but a leading system message.
+
+        Those that directly follow it join it. Later ones become developer turns where they stand, as in
+        M3.1, which leaves the tokens before them, and so the prompt cache, as they were.
+        """
+        first = int(messages[0]["role"] == "root")
+        later = messages[first + 1 :]
+        if all(message["role"] not in _SYSTEM_ROLES for message in later) or self._keeps_later_system:
+            return messages
+        kept = messages[: first + 1]
+        for message in later:
+            if message["role"] not in _SYSTEM_ROLES:
+                kept.append(message)
+            elif kept[-1]["role"] in _SYSTEM_ROLES:
+                kept[-1] = _joined(kept[-1], _text_message("system", "\n\n"), message)
+            else:
+                kept.append(_joined(_text_message("user", _DEVELOPER), message))
+        return kept
+
+
+def _text_message(role: str, text: str) -> Json:
+    return {"role": role, "content": [{"type": "text", "text": text}]}
+
+
+def _joined(*messages: Json) -> Json:
+    return {"role": messages[0]["role"], "content": [part for m in messages for part in m["content"]]}
+
+
+def _plain(message: Json) -> Json:
+    """A message with its content as one string where it can be, and nothing but JSON in it."""
+    parts = message["content"]
+    if all(part["type"] == "text" for part in parts):
+        return message | {"content": "".join(part["text"] for part in parts)}
+    return message | {"content": [part if "text" in part else {"type": part["type"]} for part in parts]}
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.globals["raise_exception"] = _raise
+    environment.filters["tojson"] = _to_json
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise CheckpointError(f"The chat template is invalid at line {error.lineno}: {error}") from error
