@@ -1,7 +1,7 @@
 """A checkpoint's config.json, as released or as re-saved by transformers, in frozen dataclasses."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -96,6 +96,11 @@ class TextConfig:
             raise ValueError(f"its lists of layer kinds are shorter than its {layers} layers")
         if heads % kv_heads or kv_heads % sparse.index_heads:
             raise ValueError("index heads must divide the KV heads, and KV heads the query heads")
+        rotary_dim = int(head_dim * flat.get("partial_rotary_factor", raw.get("rotary_dim", 64) / head_dim))
+        if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+            raise ValueError(f"RoPE cannot rotate {rotary_dim} of a head's {head_dim} dimensions")
+        if _size(raw, "num_experts_per_tok") > _size(raw, "num_local_experts"):
+            raise ValueError("num_experts_per_tok exceeds num_local_experts")
         for key, supported in _FIXED.items():
             if (flat | nested).get(key, supported) != supported:
                 raise ValueError(f"{key} must be {json.dumps(supported)}")
@@ -105,9 +110,7 @@ class TextConfig:
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            rotary_dim=int(
-                head_dim * flat.get("partial_rotary_factor", raw.get("rotary_dim", 64) / head_dim)
-            ),
+            rotary_dim=rotary_dim,
             rope_theta=float(flat["rope_theta"]),
             norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
             context=_size(raw, "max_position_embeddings"),
@@ -142,6 +145,8 @@ class VisionConfig:
     @classmethod
     def from_dict(cls, raw: Json, projector_width: int) -> Self:
         flat = raw | (raw.get("img_token_compression_config") or {}) | (raw.get("rope_parameters") or {})
+        if _size(flat, "hidden_size") % _size(flat, "num_attention_heads"):
+            raise ValueError("the vision tower's heads must divide its hidden_size")
         return cls(
             hidden_size=_size(flat, "hidden_size"),
             heads=_size(flat, "num_attention_heads"),
@@ -181,6 +186,38 @@ class Config:
     @classmethod
     def read(cls, folder: Path) -> Self:
         return cls.from_dict(read_json(folder / "config.json"))
+
+
+@dataclass(frozen=True)
+class DrafterConfig:
+    text: TextConfig
+    taps: tuple[int, ...]
+    """The target's layers whose outputs make the drafter's context."""
+    block_size: int
+    window: int
+    mask_token: int
+    markov_rank: int
+    confidence_head: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        raw = read_json(folder / "config.json")
+        text = Config.from_dict(raw).text
+        flat = raw | raw.get("text_config", {})
+        try:
+            return cls(
+                text=replace(text, dense_width=_size(flat, "dspark_ffn_hidden_size", text.dense_width)),
+                taps=tuple(flat["dspark_target_layer_ids"]),
+                block_size=_size(flat, "dspark_block_size"),
+                window=_size(flat, "sliding_window"),
+                mask_token=_size(flat, "dspark_noise_token_id"),
+                markov_rank=_size(flat, "dspark_markov_rank"),
+                confidence_head=bool(flat.get("enable_confidence_head")),
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"{folder / 'config.json'} is not a DSpark drafter's config: {error}."
+            ) from error
 
 
 def is_m3(raw: Json) -> bool:
