@@ -1,0 +1,78 @@
+"""Reading a checkpoint into a model."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_minimax_m3.checkpoint.binding import Binding, Checkpoint
+from mlx_minimax_m3.checkpoint.names import is_router
+from mlx_minimax_m3.checkpoint.stored import PARTS, parts_of
+from mlx_minimax_m3.checkpoint.tensors import Reader, lazy_reader, read_nothing, read_now
+from mlx_minimax_m3.model.model import Model
+
+Progress = Callable[[int, int], None]
+"""Called with the bytes done and the bytes in all."""
+
+
+def load_model(
+    folder: str | Path | Checkpoint, *, lazy: bool = False, progress: Progress | None = None
+) -> Model:
+    """Load a model, converted or as released. With `lazy`, a weight is read when it is first evaluated."""
+    checkpoint = folder if isinstance(folder, Checkpoint) else Checkpoint.open(Path(folder))
+    checkpoint.require_loadable()
+    model = Model(checkpoint.config)
+    fill(model, checkpoint, read=lazy_reader() if lazy else read_now, progress=progress)
+    model.eval()
+    return model
+
+
+def outline_model(checkpoint: Checkpoint) -> Model:
+    """The model's formats and shapes, in unevaluated zeros. It touches no file, and `fill` can follow."""
+    model = Model(checkpoint.config)
+    fill(model, checkpoint, read=read_nothing)
+    return model
+
+
+def fill(
+    module: nn.Module,
+    binding: Binding,
+    *,
+    keep: Callable[[str], bool] = lambda name: True,
+    read: Reader = read_now,
+    progress: Progress | None = None,
+) -> None:
+    """Replace a module's placeholders with what is bound to them.
+
+    Names that `keep` rejects stay placeholders: routed experts that are streamed, or another rank's layers.
+    For a share of a matrix, pass a binding that holds `Stored.rows` or `Stored.columns` of it.
+    """
+    owners = dict(module.named_modules())
+    matrices = {name: stored for name, stored in binding.matrices.items() if keep(name)}
+    sizes = [sum(tensor.nbytes for tensor in stored.tensors()) for stored in matrices.values()]
+    done, total = 0, sum(sizes)
+
+    def settle(*arrays: mx.array) -> None:
+        if read is read_now:
+            mx.eval(arrays)
+
+    for path, tensor in binding.arrays.items():
+        if keep(path):
+            name, _, suffix = path.rpartition(".")
+            array = read([tensor]).squeeze(0)
+            owners[name][suffix] = array.astype(mx.float32) if is_router(path) else array
+            settle(owners[name][suffix])
+    for (name, stored), size in zip(matrices.items(), sizes, strict=True):
+        owner, matrix = owners[name], stored.load(read)
+        if is_router(name):
+            owner.weight = matrix.dense()
+            settle(owner.weight)
+        else:
+            for part in PARTS:
+                setattr(owner, part, getattr(matrix, part))
+            object.__setattr__(owner, "quant", matrix.quant)
+            settle(*parts_of(matrix).values())
+        done += size
+        if progress:
+            progress(done, total)

@@ -1,0 +1,114 @@
+"""The one memory plan: weights, cache and working space, known before anything is read or downloaded."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from typing import Self
+
+from mlx_minimax_m3.checkpoint.binding import Checkpoint
+from mlx_minimax_m3.checkpoint.inventory import Inventory
+from mlx_minimax_m3.checkpoint.machine import Machine
+from mlx_minimax_m3.checkpoint.names import is_routed
+from mlx_minimax_m3.checkpoint.sizes import format_size
+from mlx_minimax_m3.config import TextConfig
+from mlx_minimax_m3.errors import CapacityError
+from mlx_minimax_m3.model.cache import capacity_for
+from mlx_minimax_m3.ops.packing import row_bytes
+
+PREFILL_STEP = 2048
+"""Prompt tokens in one forward pass, unless the user chooses."""
+MIN_CONTEXT = 1024
+"""A model that leaves room for fewer tokens than this does not fit."""
+# Scores that one tile of attention or selection holds, as in ops/attention.py.
+_TILE_SCORES = 1 << 21
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """All sizes are bytes. Vary a plan with `dataclasses.replace`."""
+
+    config: TextConfig
+    itemsize: int
+    trunk: int
+    """The always-on weights: all but the routed experts. Add a drafter's or an adapter's here."""
+    routed: int
+    kv_bits: int | None = None
+    prefill_step: int = PREFILL_STEP
+    expert_cache: int | None = None
+    """The pool, when routed experts are read on demand."""
+
+    @classmethod
+    def of(
+        cls, model: Checkpoint | Inventory, kv_bits: int | None = None, prefill_step: int | None = None
+    ) -> Self:
+        inventory = model if isinstance(model, Inventory) else Inventory.of(model)
+        routed = sum(entry.nbytes for name, entry in inventory.matrices.items() if is_routed(name))
+        trunk = inventory.nbytes - routed
+        return cls(
+            inventory.config.text, inventory.itemsize, trunk, routed, kv_bits, prefill_step or PREFILL_STEP
+        )
+
+    @property
+    def weights(self) -> int:
+        """The weights that stay in memory."""
+        return self.trunk + (
+            self.routed if self.expert_cache is None else min(self.routed, self.expert_cache)
+        )
+
+    @property
+    def cache_per_token(self) -> int:
+        return sum(map(self._layer_cache, self.config.sparse_layers))
+
+    def cache(self, tokens: int) -> int:
+        """The most that one sequence's cache takes at this length, with the room it adds when it grows."""
+        return capacity_for(tokens, self.config.sparse.block_size) * self.cache_per_token
+
+    def working(self, context: int) -> int:
+        """What one forward pass holds besides weights and cache, at worst, `context` tokens into a prompt."""
+        config, rows = self.config, min(self.prefill_step, context)
+        pairs = config.experts_per_token * any(config.expert_layers)
+        experts = pairs * (2 * config.hidden_size + 3 * config.expert_width) + 3 * config.shared_width
+        attention = 4 * (config.heads + config.kv_heads) * config.head_dim
+        per_row = max(experts, 4 * config.dense_width, attention) + 4 * config.hidden_size
+        scores = 3 * min(_TILE_SCORES, rows * config.heads * context)
+        # One layer at a time holds both its old buffers and its grown ones.
+        growth = context * max(map(self._layer_cache, config.sparse_layers))
+        return rows * per_row * self.itemsize + 4 * (scores + config.vocab_size) + growth
+
+    def peak(self, context: int) -> int:
+        return self.weights + self.cache(context) + self.working(context)
+
+    def usable_context(self, memory: int) -> int:
+        """The longest conversation that fits in `memory`; 0 if the model does not fit."""
+        tokens = bisect_right(range(1, self.config.context + 1), memory, key=self.peak)
+        return tokens if tokens >= min(MIN_CONTEXT, self.config.context) else 0
+
+    def streamed(self) -> Self:
+        """The plan with the smallest useful pool: the experts that one token needs in every layer."""
+        return replace(self, expert_cache=self.routed * self.config.experts_per_token // self.config.experts)
+
+    def require(self, machine: Machine, context: int | None = None) -> int:
+        """The context to run with: `context`, or else the most that fits. Refuses, with the numbers, what cannot."""
+        tokens = min(context or MIN_CONTEXT, self.config.context)
+        if self.peak(tokens) <= machine.usable:
+            return tokens if context else self.usable_context(machine.usable)
+        if self.peak(tokens) <= machine.raised:
+            remedy = f"Raise macOS's GPU memory limit with `{machine.raise_command}`."
+        elif fits := self.usable_context(machine.usable):
+            remedy = f"Up to {fits:,} tokens fit."
+        else:
+            remedy = "`m3 plan` shows what fits."
+        raise CapacityError(
+            f"This model needs {format_size(self.peak(tokens))} for {tokens:,} tokens of context "
+            f"({format_size(self.weights)} of weights, {format_size(self.cache(tokens))} of cache and "
+            f"{format_size(self.working(tokens))} of working space), and this machine can use "
+            f"{format_size(machine.usable)}. {remedy}"
+        )
+
+    def _layer_cache(self, sparse: bool) -> int:
+        """One token in one layer. Only sparse layers pack their rows."""
+
+        def row(dim: int) -> int:
+            return row_bytes(dim, self.kv_bits) if sparse and self.kv_bits else dim * self.itemsize
+
+        index = row(self.config.sparse.index_dim) if sparse else 0
+        return 2 * self.config.kv_heads * row(self.config.head_dim) + index

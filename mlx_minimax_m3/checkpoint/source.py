@@ -1,0 +1,65 @@
+"""Finding the model that the user means."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from mlx_minimax_m3.errors import CheckpointError
+from mlx_minimax_m3.home import data_folder
+
+DEFAULT_SOURCE = "MiniMaxAI/MiniMax-M3.1-Flash"
+DEMO = Path(__file__).parents[1] / "demo"
+WORK = ".converting"
+"""The folder inside a conversion that holds everything until it is whole."""
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
+
+
+def find_model(source: str | Path | None, notify: Callable[[str], None]) -> Path:
+    """The folder of `source`, else of M3_MODEL, else of the newest conversion, else of the demo.
+
+    A hub id is downloaded, once memory and disk are known to suffice.
+    """
+    if source := source or os.environ.get("M3_MODEL"):
+        found = locate_source(source)
+        if isinstance(found, Path):
+            return found
+        from mlx_minimax_m3.checkpoint.download import download_model
+
+        return download_model(found, notify)
+    if configs := list(models_folder().glob("*/config.json")):
+        folder = max(configs, key=lambda config: config.stat().st_mtime_ns).parent
+        notify(f"Using {folder}.")
+        return folder
+    notify(
+        "Using the bundled demo, a tiny model that only knows coloured shapes. "
+        "`m3 plan` shows how to get the real MiniMax-M3.1-Flash for this machine."
+    )
+    return DEMO
+
+
+def locate_source(source: str | Path) -> Path | str:
+    """A model's folder, given as a path or as the name of a conversion; or else a hub id, as text."""
+    path = Path(source).expanduser()
+    for folder in (path, models_folder() / path):
+        if (folder / "config.json").is_file():
+            return folder
+        if (folder / WORK).is_dir():
+            raise CheckpointError(
+                f"{folder} is half converted; run the same `m3 convert` again to finish it."
+            )
+    if path.is_dir():
+        raise CheckpointError(f"{path} is not a model: it has no config.json.")
+    if path.exists():
+        raise CheckpointError(
+            f"{path} is a file; give the folder that holds config.json and the safetensors."
+        )
+    if isinstance(source, str) and _HUB_ID.fullmatch(source):
+        return source
+    raise CheckpointError(f"There is no folder {path}, and that is not a hub id such as {DEFAULT_SOURCE}.")
+
+
+def models_folder() -> Path:
+    """Where conversions go unless the user says otherwise."""
+    return data_folder() / "models"
