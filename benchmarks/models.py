@@ -18,4 +18,6 @@ REAL_ATTENTION = {
 def narrow_checkpoint(folder: Path, **overrides: Any) -> Path:
     """M3.1's attention and routing in two narrow FP32 layers, one dense and one of experts."""
     settings = REAL_ATTENTION | {"style": "M3.1", "num_hidden_layers": 2, "hidden_size": 128}
-    return write_checkpoint(folder, **settings | {"num_local_experts": 16, "num_experts_per_tok": 4} | overrides)
+    return write_checkpoint(
+        folder, **settings | {"num_local_experts": 16, "num_experts_per_tok": 4} | overrides
+    )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from mlx_minimax_m3.chat.prompt import Detail
+from mlx_minimax_m3.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,17 @@ class Options:
     """Prompt tokens in one forward pass."""
     parallel: Literal["tensor", "pipeline"] | None = None
     """How several ranks divide the model."""
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise InputError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+        for name in ("context", "max_concurrent", "prefill_step"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise InputError(f"{name} must be at least 1, not {value}.")
+        for name in ("adapter", "cache_dir"):
+            if path := getattr(self, name):
+                object.__setattr__(self, name, Path(path).expanduser())
+
+
+_CHOICES = {"kv_bits": (4, 8), "draft": ("lookup", "dspark", "off"), "parallel": ("tensor", "pipeline")}

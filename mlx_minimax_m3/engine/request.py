@@ -1,8 +1,11 @@
 """What front ends ask for, and the little that they know of whatever answers."""
 
+import signal
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from mlx_minimax_m3.chat.events import Event, Finish
@@ -115,7 +118,8 @@ class Backend(ABC):
         running = True
         try:
             while running:
-                running = self.step()
+                with _whole():
+                    running = self.step()
                 while events:
                     event = events.popleft()
                     if isinstance(event, Exception):
@@ -125,3 +129,20 @@ class Backend(ABC):
                         return
         finally:
             job.cancelled = True
+
+
+@contextmanager
+def _whole() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends, so that it never leaves the caches' books half kept."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if held:
+        handler(signal.SIGINT, None)

@@ -26,10 +26,7 @@ class LayerCache:
         self.bits = bits
         self.state: list[mx.array] = []
         self.offset = 0
-
-    @property
-    def capacity(self) -> int:
-        return self.state[0].shape[1] if self.state else 0
+        self.capacity = 0
 
     @property
     def nbytes(self) -> int:
@@ -38,27 +35,29 @@ class LayerCache:
     def append(self, *rows: mx.array) -> None:
         """Add [heads, rows, width] to each buffer."""
         end = self.offset + rows[0].shape[1]
-        self.state = self.state or [new[:, :0] for new in rows]
         if end > self.capacity:
             self.resize(capacity_for(end, self.block_size))
+        if not self.state:
+            self.state = [mx.zeros((len(new), self.capacity, new.shape[2]), new.dtype) for new in rows]
         for buffer, new in zip(self.state, rows, strict=True):
             buffer[:, self.offset : end] = new
         self.offset = end
 
     def resize(self, capacity: int) -> None:
-        """Move the rows in use to new buffers. Evaluate layer by layer, or both copies of every layer are held."""
+        """Move the rows in use to new buffers. Evaluate layer by layer, or every layer is held twice."""
         padding = [(0, 0), (0, capacity - self.offset), (0, 0)]
         self.state = [mx.pad(buffer[:, : self.offset], padding) for buffer in self.state]
+        self.capacity = capacity
 
     def trim(self, count: int) -> None:
         """Forget the last `count` tokens."""
         self.offset -= count
 
-    def fork(self, length: int) -> Self:
+    def fork(self, length: int, capacity: int | None = None) -> Self:
         """An independent copy of the first `length` tokens."""
         copy = type(self)(self.block_size, self.bits)
         copy.state, copy.offset = self.state, length
-        copy.resize(capacity_for(length, self.block_size))
+        copy.resize(capacity or capacity_for(length, self.block_size))
         return copy
 
 

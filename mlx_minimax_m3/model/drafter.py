@@ -1,0 +1,91 @@
+"""DSpark, the drafter that M3.1 ships: a few dense layers that guess a block of tokens in one pass.
+
+Its layers attend to a context made from the target's layer outputs, and borrow the target's embedding and head.
+Attributes carry the checkpoint's names.
+"""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_minimax_m3.config import DrafterConfig
+from mlx_minimax_m3.model.cache import Cache, LayerCache
+from mlx_minimax_m3.model.model import Model
+from mlx_minimax_m3.model.text import Batch, Layer, Norm
+from mlx_minimax_m3.model.vision import Linear
+from mlx_minimax_m3.ops.matrix import Matrix
+from mlx_minimax_m3.ops.packing import unpack
+from mlx_minimax_m3.ops.projection import Heads, add_norm, make_heads, norm, project
+
+
+class DSpark(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.config = config
+        text, hidden = config.text, config.text.hidden_size
+        self.fc = Matrix.unloaded(hidden, hidden * len(config.taps))
+        self.hidden_norm, self.final_norm = Norm(hidden), Norm(hidden)
+        self.layers = [{"decoder_layer": Layer(text, index)} for index in range(text.layers)]
+        self.markov_head = {
+            name: Matrix.unloaded(text.vocab_size, config.markov_rank) for name in ("markov_w1", "markov_w2")
+        }
+        if config.confidence_head:
+            # Bound, but not run: draft lengths come from measured acceptance.
+            self.confidence_head = {"proj": Linear.unloaded(1, hidden + config.markov_rank)}
+
+    def make_cache(self, block_size: int, kv_bits: int | None) -> Cache:
+        return [LayerCache(block_size, kv_bits) for _ in self.layers]
+
+    def remember(self, taps: Sequence[mx.array], lengths: Sequence[int], caches: Sequence[Cache]) -> None:
+        """Add the rows that the target has just run to each sequence's context."""
+        batch = Batch.of([cache[0].offset for cache in caches], lengths)
+        context = norm(
+            self.fc(mx.concatenate(list(taps), axis=-1)), self.hidden_norm.weight, self.config.text.norm_eps
+        )
+        for index, entry in enumerate(self.layers):
+            attention = entry["decoder_layer"].self_attn
+            k, v = project(context, [attention.k_proj, attention.v_proj])
+            # The context asks nothing, so the keys stand in for its queries.
+            kv = self._heads(entry["decoder_layer"], [k, k, v], batch.positions, caches[0][index].bits).kv
+            for cache, rows in zip(caches, batch.split(kv, 1), strict=True):
+                cache[index].append(rows)
+
+    def guess(self, target: Model, cache: Cache, anchor: int, position: int, count: int) -> mx.array:
+        """The `count` tokens after `anchor`, which stands at `position` and which the target has not run."""
+        config, eps = self.config, self.config.text.norm_eps
+        stream = target.embed(mx.array([anchor] + [config.mask_token] * (config.block_size - 1)))
+        update, positions = mx.zeros_like(stream), mx.arange(position, position + config.block_size)
+        for entry, context in zip(self.layers, cache, strict=True):
+            layer = entry["decoder_layer"]
+            stream, x = add_norm(stream, update, layer.input_layernorm.weight, eps)
+            update = self._attend(
+                layer, x, positions, context.state[0][:, max(position - config.window, 0) : position]
+            )
+            stream, x = add_norm(stream, update, layer.post_attention_layernorm.weight, eps)
+            update = layer.mlp(x)
+        tokens = [mx.array([anchor])]
+        for logits in target.logits(add_norm(stream, update, self.final_norm.weight, eps)[1][:count]):
+            previous = self.markov_head["markov_w1"].rows(tokens[-1])
+            tokens.append(mx.argmax(logits + self.markov_head["markov_w2"](previous), axis=-1))
+        return mx.concatenate(tokens[1:])
+
+    def _attend(self, layer: Layer, x: mx.array, positions: mx.array, context: mx.array) -> mx.array:
+        """Every row of the block sees the context and the whole block."""
+        attention, dim = layer.self_attn, self.config.text.head_dim
+        heads = self._heads(
+            layer, project(x, [attention.q_proj, attention.k_proj, attention.v_proj]), positions, None
+        )
+        keys, values = mx.split(
+            mx.concatenate([unpack(context, dim, x.dtype), heads.kv], axis=1)[None], 2, axis=1
+        )
+        out = mx.fast.scaled_dot_product_attention(
+            heads.queries.swapaxes(0, 1)[None], keys, values, scale=dim**-0.5
+        )
+        return attention.o_proj(out[0].swapaxes(0, 1).reshape(len(x), -1))
+
+    def _heads(
+        self, layer: Layer, projected: Sequence[mx.array], positions: mx.array, bits: int | None
+    ) -> Heads:
+        norms = [layer.self_attn.q_norm.weight, layer.self_attn.k_norm.weight]
+        return make_heads(projected, norms, positions, self.config.text, bits)
