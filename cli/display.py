@@ -48,7 +48,7 @@ def notify(text: str) -> None:
 
 def report(error: Exception) -> None:
     """Show a failure as one message."""
-    message = str(error)
+    message = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     click.echo(click.style("Error: ", fg="red", bold=True) + printable(message), file=sys.stderr)

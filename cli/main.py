@@ -1,5 +1,7 @@
 """The `m3` command. Each subcommand is imported when it runs, so that starting is quick."""
 
+import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +22,15 @@ COMMANDS = {
 }
 
 
+def _prefer_openblas() -> None:
+    """MLX's Linux wheel brings the slow reference BLAS. One that is loaded before MLX takes its place."""
+    if sys.platform == "linux":
+        import ctypes
+
+        with suppress(OSError):
+            ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+
+
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -27,6 +38,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
+        _prefer_openblas()
         command: click.Command = getattr(import_module(f"mlx_minimax_m3.cli.{cmd_name}"), cmd_name)
         return command
 

@@ -1,0 +1,93 @@
+"""A reply on screen: the answer on standard output, everything else on standard error."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import click
+
+from mlx_minimax_m3.chat.events import Event, Finish, Progress, Reasoning, Text, Usage
+from mlx_minimax_m3.checkpoint.sizes import format_size
+from mlx_minimax_m3.cli.display import launch_rank, notify, printable, progress
+
+
+class ReplyView:
+    """Shows one part at a time: the prompt's progress, the reasoning, the answer, the speeds."""
+
+    def __init__(self) -> None:
+        self._part: type[Event] | None = None
+        self._ending = ExitStack()  # closes the part that is on show
+
+    def show(self, event: Event) -> None:
+        begins = type(event) is not self._part
+        if begins:
+            self.close()
+            self._part = type(event)
+        match event:
+            case Progress(done, total):
+                if begins:
+                    self._update = self._ending.enter_context(progress("Reading the prompt"))
+                self._update(done, total)
+            case Reasoning(text) | Text(text):
+                if begins:
+                    self._write = self._open_answer() if isinstance(event, Text) else self._open_reasoning()
+                self._write(text)
+            case Finish(reason, usage):
+                if reason == "length":
+                    notify("The reply was cut short by the token limit.")
+                notify(speeds(usage))
+
+    def close(self) -> None:
+        self._ending.close()
+        self._part = None
+
+    def _open_reasoning(self) -> Callable[[str], None]:
+        def write(text: str) -> None:
+            click.secho(printable(text), dim=True, italic=True, nl=False, file=sys.stderr)
+
+        write("Thinking\n")
+        self._ending.callback(write, "\n")
+        return self._in_whole_lines(write)
+
+    def _open_answer(self) -> Callable[[str], None]:
+        relayed = launch_rank() is not None  # mlx.launch copies our output to a terminal of unknown size
+        if sys.stdout.isatty() and not relayed:
+            from rich.console import Console
+
+            from mlx_minimax_m3.cli.markdown import MarkdownStream
+
+            stream = MarkdownStream(Console())
+            self._ending.callback(stream.close)
+            return stream.write
+        return self._in_whole_lines(
+            lambda text: print(printable(text) if relayed else text, end="", flush=True)
+        )
+
+    def _in_whole_lines(self, write: Callable[[str], None]) -> Callable[[str], None]:
+        """`write`, with the last line ended when the part closes."""
+        last = "\n"
+
+        def remember(text: str) -> None:
+            nonlocal last
+            last = text or last
+            write(text)
+
+        self._ending.callback(lambda: last.endswith("\n") or write("\n"))
+        return remember
+
+
+def speeds(usage: Usage) -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    reading = _rate(usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds)
+    writing = _rate(usage.completion_tokens, usage.completion_seconds)
+    return (
+        f"prompt {usage.prompt_tokens:,} tokens{cached}{reading} · "
+        f"reply {usage.completion_tokens:,} tokens{writing} · peak {format_size(usage.peak_memory)}"
+    )
+
+
+def _rate(tokens: int, seconds: float) -> str:
+    if seconds <= 0:
+        return ""
+    rate = tokens / seconds
+    return f", {rate:,.{0 if rate >= 100 else 1}f}/s"
