@@ -87,7 +87,7 @@ def _chat(fields: Json, folder: Path) -> Chat:
 
 
 def _anchored(message: Json, folder: Path) -> Json:
-    """A copy of the message whose paths start at `folder`. What is malformed is left for `normalise` to name."""
+    """A copy of the message whose paths start at `folder`. `normalise` names whatever is malformed."""
     if not isinstance(message, dict) or not isinstance(message.get("content"), list):
         return message
     return message | {"content": [_anchored_part(part, folder) for part in message["content"]]}
