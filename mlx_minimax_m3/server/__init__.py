@@ -1,1 +1,1 @@
-"""HTTP protocols, each a translation to requests and from events."""
+"""HTTP: each protocol is a translation to an `Ask` and from deltas, around one shared core."""

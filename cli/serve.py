@@ -1,0 +1,177 @@
+"""`m3 serve`."""
+
+import json
+import logging
+import signal
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mlx_minimax_m3.cli.display import launch_rank, notify, progress
+from mlx_minimax_m3.cli.options import SIZE, engine_options, sampling_options
+
+if TYPE_CHECKING:
+    from mlx_minimax_m3.engine.options import Options
+
+# Flags of mlx_lm.server that tune what has no counterpart here. A command line that has them still starts.
+_IGNORED_VALUES = (
+    "prompt-concurrency",
+    "prompt-cache-size",
+    "num-draft-tokens",
+    "kv-group-size",
+    "quantized-kv-start",
+)
+_IGNORED_SWITCHES = "trust-remote-code", "use-default-chat-template"
+
+
+def _ignored_options(command: Callable[..., None]) -> Callable[..., None]:
+    def mention(ctx: click.Context, param: click.Parameter, value: Any) -> None:
+        if value:
+            notify(f"{param.opts[0]} has no effect here.")
+
+    for name in (*_IGNORED_VALUES, *_IGNORED_SWITCHES):
+        switch = name in _IGNORED_SWITCHES
+        command = click.option(
+            f"--{name}", is_flag=switch, hidden=True, expose_value=False, callback=mention
+        )(command)
+    return command
+
+
+def _comma_list(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [item.strip().rstrip("/") for value in values for item in value.split(",") if item.strip()]
+
+
+@click.command()
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Any other machine's access needs --api-key."
+)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="PORT",
+    default=8080,
+    show_default=True,
+    help="0 takes a free one.",
+)
+@click.option("--api-key", envvar="M3_API_KEY", show_envvar=True, help="The key that clients must send.")
+@click.option(
+    "--allowed-origins",
+    multiple=True,
+    callback=_comma_list,
+    metavar="LIST",
+    help="Web pages that may call, with commas between. Default: none.",
+)
+@click.option(
+    "--allowed-hosts",
+    multiple=True,
+    callback=_comma_list,
+    metavar="LIST",
+    help="More host names under which clients reach this machine.",
+)
+@click.option("--alias", "aliases", multiple=True, metavar="NAME", help="Another model name to answer to.")
+@click.option(
+    "--prompt-cache",
+    "--prompt-cache-bytes",
+    "prompt_cache",
+    type=SIZE,
+    help="Memory for finished conversations, as in 20GB. Default: what is free.",
+)
+@click.option(
+    "--cache-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep conversations' caches here too, across restarts.",
+)
+@click.option(
+    "--max-concurrent",
+    "--decode-concurrency",
+    "max_concurrent",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=32,
+    show_default=True,
+    help="Replies written at once. Others wait.",
+)
+@click.option(
+    "--thinking",
+    type=click.Choice(["adaptive", "enabled", "disabled"]),
+    help="The reasoning mode of requests that name none.",
+)
+@click.option(
+    "--effort",
+    type=click.Choice(["low", "medium", "high", "xhigh", "max"]),
+    help="The reasoning effort of requests that name none.",
+)
+@click.option("--chat-template-args", type=json.loads, default="{}", hidden=True)
+@click.option(
+    "--log-level",
+    type=click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False),
+    metavar="LEVEL",
+    default="INFO",
+    help="INFO, the default, shows a line for each request, and WARNING only failures.",
+)
+@_ignored_options
+@engine_options
+@sampling_options
+def serve(
+    model: str | None,
+    options: "Options",
+    sampling: dict[str, Any],
+    max_tokens: int | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    allowed_origins: list[str],
+    allowed_hosts: list[str],
+    aliases: tuple[str, ...],
+    prompt_cache: int | None,
+    cache_dir: Path | None,
+    max_concurrent: int,
+    thinking: str | None,
+    effort: str | None,
+    chat_template_args: Any,
+    log_level: str,
+) -> None:
+    """Serve the OpenAI and Anthropic APIs. Sampling options are defaults that a request can override."""
+    from mlx_minimax_m3.engine.loading import open_backend
+    from mlx_minimax_m3.server.errors import log
+    from mlx_minimax_m3.server.guard import Access
+    from mlx_minimax_m3.server.protocol import Defaults, read_reasoning
+    from mlx_minimax_m3.server.server import Server, listen
+
+    access = Access(host, api_key, allowed_origins, allowed_hosts)
+    reasoning = read_reasoning(
+        {"thinking": thinking, "effort": effort, "chat_template_kwargs": chat_template_args}
+    )
+    defaults = Defaults(sampling, max_tokens, *reasoning, aliases=[*aliases, model] if model else aliases)
+    options = replace(options, prompt_cache=prompt_cache, cache_dir=cache_dir, max_concurrent=max_concurrent)
+    log.setLevel(log_level)
+    log.addHandler(logging.StreamHandler())
+    log.propagate = False
+
+    # On several machines, rank 0 alone listens.
+    listener = None if launch_rank() else listen(host, port)
+    with progress("Loading") as update:
+        backend = open_backend(model, options, notify=notify, progress=update)
+    with closing(backend):
+        if listener:
+            server = Server(backend, listener, access, defaults)
+            _on_first_signal(server.stop)
+            notify(f"Serving {backend.name} at {server.url}/v1 with a context of {backend.context:,} tokens.")
+            server.run()
+
+
+def _on_first_signal(stop: Callable[[], None]) -> None:
+    """Ctrl-C or SIGTERM lets the step end and the caches be saved. A second one ends the process at once."""
+    numbers = signal.SIGINT, signal.SIGTERM
+
+    def handle(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        stop()
+
+    for number in numbers:
+        signal.signal(number, handle)

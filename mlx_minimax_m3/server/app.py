@@ -1,0 +1,103 @@
+"""The routes, behind the guard."""
+
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mlx_minimax_m3.config import Json
+from mlx_minimax_m3.server import chat_completions, completions, messages, metrics, responses
+from mlx_minimax_m3.server.core import Core, Exchange, error_response, json_response
+from mlx_minimax_m3.server.errors import Refusal
+from mlx_minimax_m3.server.guard import Access
+from mlx_minimax_m3.server.protocol import Reader
+
+_READERS: dict[str, Reader] = {
+    "/v1/chat/completions": chat_completions.read,
+    "/chat/completions": chat_completions.read,
+    "/v1/completions": completions.read,
+    "/v1/responses": responses.read,
+    "/v1/messages": messages.read_to_answer,
+}
+
+
+@dataclass
+class _Endpoint:
+    core: Core
+    reader: Reader
+    count_only: bool = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(self.core, Request(scope, receive), send).run(self.reader, count_only=self.count_only)
+
+
+@dataclass
+class _Guarded:
+    app: ASGIApp
+    access: Access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, app = Request(scope), self.app
+        try:
+            self.access.check_caller(request.headers)
+            if scope["path"] != "/health":
+                self.access.check_key(request.headers)
+        except Refusal as refusal:
+            app = error_response(request, refusal)
+        await app(scope, receive, send)
+
+
+def create_app(core: Core, access: Access) -> ASGIApp:
+    started, backend = int(time.time()), core.backend
+
+    def card(name: str) -> Json:
+        """With OpenAI's fields, vLLM's for the context, and Anthropic's."""
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "local",
+            "max_model_len": backend.context,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": backend.context,
+        }
+
+    async def models(request: Request) -> Response:
+        page = {"has_more": False, "first_id": backend.name, "last_id": backend.name}
+        return json_response({"object": "list", "data": [card(backend.name)], **page})
+
+    async def model(request: Request) -> Response:
+        return json_response(card(core.served.answer_as(request.path_params["name"])))
+
+    async def health(request: Request) -> Response:
+        return json_response({"status": "ok"})
+
+    async def scrape(request: Request) -> Response:
+        return Response(core.metrics.render(backend.stats()), media_type=metrics.CONTENT_TYPE)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return error_response(request, error)
+
+    routes = [
+        *(Route(path, _Endpoint(core, reader), methods=["POST"]) for path, reader in _READERS.items()),
+        Route("/v1/messages/count_tokens", _Endpoint(core, messages.read, count_only=True), methods=["POST"]),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", health),
+        Route("/metrics", scrape),
+    ]
+    app = _Guarded(
+        Starlette(routes=routes, exception_handlers={HTTPException: refuse, Refusal: refuse}), access
+    )
+    # Outermost, because a browser's preflight carries no key, and an allowed page must be able to read a 401.
+    return CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"], allow_private_network=True)

@@ -1,0 +1,72 @@
+"""Failures as HTTP statuses, in the shape that each family of clients expects."""
+
+import logging
+import traceback
+
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from mlx_minimax_m3.config import Json
+from mlx_minimax_m3.errors import CapacityError, ContextError, InputError, M3Error
+
+log = logging.getLogger("mlx_minimax_m3.server")
+
+# status -> (OpenAI's error type, Anthropic's)
+_TYPES = {
+    401: ("authentication_error", "authentication_error"),
+    403: ("permission_error", "permission_error"),
+    404: ("invalid_request_error", "not_found_error"),
+    413: ("invalid_request_error", "request_too_large"),
+    429: ("rate_limit_error", "rate_limit_error"),
+    500: ("server_error", "api_error"),
+    503: ("server_error", "overloaded_error"),
+}
+_INVALID = "invalid_request_error", "invalid_request_error"
+_TOO_LONG = "context_length_exceeded"
+
+
+class Refusal(M3Error):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None):
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    def openai(self) -> Json:
+        kind = _TYPES.get(self.status, _INVALID)[0]
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def anthropic(self) -> Json:
+        # Claude Code compacts its conversation when it reads these words.
+        message = f"prompt is too long: {self}" if self.code == _TOO_LONG else str(self)
+        return {"type": "error", "error": {"type": _TYPES.get(self.status, _INVALID)[1], "message": message}}
+
+
+def as_refusal(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case ContextError():
+            return Refusal(400, str(error), _TOO_LONG)
+        case InputError():
+            return Refusal(400, str(error))
+        case CapacityError():
+            return Refusal(503, str(error))
+        case HTTPException():
+            return Refusal(error.status_code, f"{error.detail}.")
+        case ValidationError():
+            first = error.errors(include_input=False)[0]
+            # A union's members appear in the location too, under names such as `list[str]`.
+            steps = [str(step) for step in first["loc"] if step != "str" and "[" not in str(step)]
+            param = ".".join(steps)[:100]
+            return Refusal(400, f"{param}: {first['msg']}.", param=param)
+    # The message may quote the prompt, so only the client gets it.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.error("A request failed with %s:\n%s", type(error).__name__, frames)
+    return Refusal(500, f"The request failed: {type(error).__name__}: {error}")
+
+
+def unsupported(what: str, value: object) -> InputError:
+    """The error for a part, item or tool that matches no form that the server reads."""
+    kind = value.get("type") if isinstance(value, dict) else None
+    if isinstance(kind, str):
+        return InputError(f"The {what} of type {kind[:40]!r} is malformed or not supported.")
+    return InputError(f"Each {what} must be an object with a type.")

@@ -1,0 +1,87 @@
+"""A request's pictures and clips, as bytes. To the processor a string is a path, so none may reach it."""
+
+from dataclasses import replace
+from typing import Any
+
+import anyio
+
+from mlx_minimax_m3.chat.prompt import Chat
+from mlx_minimax_m3.chat.sources import decode_data_url
+from mlx_minimax_m3.config import Json
+from mlx_minimax_m3.errors import InputError
+from mlx_minimax_m3.server.body import Share
+from mlx_minimax_m3.server.errors import unsupported
+from mlx_minimax_m3.server.fetch import Fetcher
+
+MAX_MEDIA = 1000
+MAX_FETCH_SECONDS = 60
+"""For all of a request's URLs together."""
+_FETCHES_AT_ONCE = 8
+
+
+class Sources:
+    """`inline` rewrites conversations. Their parts that name a URL are complete only after `fetch`."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._remote: dict[str, list[Json]] = {}
+
+    def inline(self, chat: Chat) -> Chat:
+        return replace(chat, messages=[self._message(message) for message in chat.messages])
+
+    async def fetch(self, fetcher: Fetcher, share: Share) -> None:
+        if not self._remote:
+            return
+        waiting = iter(self._remote.items())
+
+        async def work() -> None:
+            for url, parts in waiting:
+                data = await fetcher.get(url, share)
+                for part in parts:
+                    part[part["type"]] = data
+
+        try:
+            with anyio.fail_after(MAX_FETCH_SECONDS):
+                async with anyio.create_task_group() as group:
+                    for _ in range(_FETCHES_AT_ONCE):
+                        group.start_soon(work)
+        except TimeoutError:
+            raise InputError(
+                f"Fetching the pictures and clips took over {MAX_FETCH_SECONDS} seconds."
+            ) from None
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    def _message(self, message: Json) -> Json:
+        content = message.get("content")
+        if isinstance(content, str | None):
+            return message
+        if not isinstance(content, list):
+            raise InputError("A message's content must be a string or a list of parts.")
+        return {**message, "content": [self._part(part) for part in content]}
+
+    def _part(self, part: Any) -> Any:
+        match part:
+            case str() | {"type": "text" | "refusal"}:
+                return part
+            case {"type": "image_url" | "video_url" as kind}:
+                source = part.get(kind)
+                fields = {**part, **source} if isinstance(source, dict) else {**part, "url": source}
+                if not isinstance(fields.get("url"), str):
+                    raise InputError(f"{kind} needs a string as its url.")
+                return self._media(kind.removesuffix("_url"), fields)
+        raise unsupported("content part", part)
+
+    def _media(self, noun: str, fields: Json) -> Json:
+        self._count += 1
+        if self._count > MAX_MEDIA:
+            raise InputError(f"A request is limited to {MAX_MEDIA:,} pictures and clips.")
+        part = {"type": noun, **{name: fields.get(name) for name in ("detail", "max_long_side_pixel", "fps")}}
+        if part["detail"] == "original":  # OpenAI's name for its sharpest setting
+            part["detail"] = "high"
+        url = fields["url"].strip()
+        if url[:5].lower() == "data:":
+            part[noun] = decode_data_url(url)
+        else:
+            self._remote.setdefault(url, []).append(part)
+        return part

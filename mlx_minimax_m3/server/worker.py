@@ -1,0 +1,138 @@
+"""The hand-over between the event loop and the one thread that runs the model."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+
+from mlx_minimax_m3.chat.events import Event, Finish
+from mlx_minimax_m3.engine.request import Backend, Job, Request
+from mlx_minimax_m3.server.deltas import Coalescer, Delta
+from mlx_minimax_m3.server.errors import Refusal
+
+Update = tuple[int, Delta | Finish]
+"""The number of a choice, and what it adds."""
+
+
+class Replies:
+    """The jobs of one HTTP request, as its handler sees them.
+
+    Events are coalesced on the model's thread, so the event loop wakes only when it has something to send.
+    """
+
+    def __init__(self, requests: Sequence[Request], stream: bool, single_call: bool):
+        self._loop = asyncio.get_running_loop()
+        self._updates: asyncio.Queue[Update | Exception] = asyncio.Queue()
+        self._queued = asyncio.Event()
+        self._error: Exception | None = None
+        self.unfinished = len(requests)
+        self.jobs = [
+            Job(request, partial(self._emit, choice, Coalescer(stream, single_call)))
+            for choice, request in enumerate(requests)
+        ]
+
+    async def queued(self) -> None:
+        """Wait until the engine has the jobs. It refuses them at once, while a status can still be sent."""
+        await self._queued.wait()
+        if self._error:
+            raise self._error
+
+    async def next(self, timeout: float | None = None) -> list[Update]:
+        """The updates that are ready, at least one unless `timeout` seconds pass."""
+        try:
+            async with asyncio.timeout(timeout):
+                items = [await self._updates.get()]
+        except TimeoutError:
+            return []
+        while not self._updates.empty():
+            items.append(self._updates.get_nowait())
+        updates: list[Update] = []
+        for item in items:
+            if isinstance(item, Exception):
+                if not updates:
+                    raise item
+                self._updates.put_nowait(item)
+                break
+            updates.append(item)
+            self.unfinished -= isinstance(item[1], Finish)
+        return updates
+
+    def cancel(self) -> None:
+        # Dropping the jobs breaks their cycle with this object, so that prompts and pixels are freed at once.
+        jobs, self.jobs = self.jobs, []
+        for job in jobs:
+            job.cancelled = True
+
+    def confirm(self) -> None:
+        self._wake(self._queued.set)
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self.cancel()
+        self._wake(partial(self._updates.put_nowait, error))
+        self.confirm()
+
+    def _emit(self, choice: int, coalescer: Coalescer, event: Event | Exception) -> None:
+        if isinstance(event, Exception):
+            self.fail(event)
+            return
+        for piece in coalescer.feed(event):
+            self._wake(partial(self._updates.put_nowait, (choice, piece)))
+
+    def _wake(self, callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and nobody is listening
+            self._loop.call_soon_threadsafe(callback)
+
+
+class Worker:
+    def __init__(self, backend: Backend):
+        self._backend = backend
+        self._inbox: SimpleQueue[Replies | None] = SimpleQueue()
+        self._live: list[Replies] = []
+        self._stopping = False
+
+    def submit(self, replies: Replies) -> None:
+        self._inbox.put(replies)
+        if self._stopping:
+            replies.fail(_stopped())
+
+    def stop(self) -> None:
+        """End `run` after the step under way. Safe in a signal handler."""
+        self._stopping = True
+        self._inbox.put(None)
+
+    def run(self) -> None:
+        """Step the model until `stop`, on the thread that loaded it."""
+        busy = False
+        while not self._stopping:
+            self._take(wait=not busy)
+            try:
+                busy = not self._stopping and self._backend.step()
+            except Exception as error:
+                busy = False
+                self._fail_all(error)
+            self._live = [replies for replies in self._live if replies.jobs] if busy or self._stopping else []
+        self._take(wait=False)
+        self._fail_all(_stopped())
+
+    def _take(self, wait: bool) -> None:
+        while wait or not self._inbox.empty():
+            wait = False
+            if replies := self._inbox.get():
+                self._live.append(replies)
+                try:
+                    for job in replies.jobs:
+                        if not job.cancelled:
+                            self._backend.add(job)
+                except Exception as error:
+                    replies.fail(error)
+                replies.confirm()
+
+    def _fail_all(self, error: Exception) -> None:
+        for replies in self._live:
+            replies.fail(error)
+
+
+def _stopped() -> Refusal:
+    return Refusal(503, "The server is shutting down.")
