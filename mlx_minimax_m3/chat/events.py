@@ -21,7 +21,7 @@ class Progress(Event):
 
 @dataclass
 class Token(Event):
-    """A sampled token, the stop token included. Sent, before its text, when log-probabilities are asked for."""
+    """A sampled token, the stop token included. Sent before its text if log-probabilities are asked for."""
 
     id: int
     logprob: float

@@ -37,7 +37,7 @@ class Attachment:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Each message's content is a list of parts; a picture's or clip's has its `Attachment` under its type."""
+    """Each message's content is a list of parts; a media part has its `Attachment` under its type."""
 
     messages: list[Json]
     tools: list[Json]

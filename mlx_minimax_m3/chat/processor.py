@@ -12,7 +12,7 @@ from mlx_minimax_m3.chat.prompt import Chat, Opening, Placement, Prompt, Thinkin
 from mlx_minimax_m3.chat.reply import ReplyReader
 from mlx_minimax_m3.chat.sizing import Sizing
 from mlx_minimax_m3.chat.template import Template, read_template
-from mlx_minimax_m3.chat.vocabulary import Vocabulary, too_long
+from mlx_minimax_m3.chat.vocabulary import Piece, Vocabulary, too_long
 from mlx_minimax_m3.config import Config, Json, read_json
 from mlx_minimax_m3.errors import InputError
 
@@ -27,7 +27,7 @@ class Processor:
         self._media = None
         if config.vision:
             sizing = Sizing.from_dict(_optional_json(folder / "preprocessor_config.json"), config.vision)
-            self._media = MediaLoader(sizing, config.vision)
+            self._media = MediaLoader(sizing, config.vision, lambda text: len(self._encode(text)))
         self.tokenizer, self.markers = vocabulary.tokenizer, vocabulary.markers
         generation = _optional_json(folder / "generation_config.json")
         ends = generation.get("eos_token_id")
@@ -46,7 +46,7 @@ class Processor:
         return ReplyReader(self._vocabulary.token_bytes, prompt, stop)
 
     def prepare(self, chat: Chat | str | Sequence[int], *, context: int | None = None) -> Prompt:
-        """A conversation to reply to, or raw text or token ids to continue. In raw text, markers are markers."""
+        """A conversation to reply to, or raw text or token ids to continue. Raw text may hold markers."""
         context = context or sys.maxsize
         if isinstance(chat, Chat):
             return self._prepare_chat(chat, context, reply=True)
@@ -74,19 +74,15 @@ class Processor:
         places = [place for place, piece in enumerate(pieces) if piece in (markers.image, markers.video)]
         if len(places) != len(attachments):
             raise InputError("This model's chat template has no place for one of the pictures or clips.")
-        loaded = self._load(attachments, sum(map(len, encoded)) - len(places), context)
-        visuals = dict(zip(places, loaded, strict=True))
-        tokens: list[int] = []
-        placements: list[Placement] = []
-        for place, ids in enumerate(encoded):
-            if place in visuals:
-                placements += self._place(visuals[place], ids[0], tokens)
-            else:
-                tokens += ids
+        visuals = self._load(attachments, sum(map(len, encoded)) - len(places), context)
+        if visuals:
+            pieces = self._with_brackets(pieces, dict(zip(places, visuals, strict=True)))
+            encoded = self._vocabulary.encode(pieces, context)
+        tokens, placements = self._fill_slots(pieces, encoded, visuals)
         if len(tokens) > context:
             raise too_long(len(tokens), context)
         openings: dict[int, Opening] = {markers.think_open: "enabled", markers.think_close: "disabled"}
-        notices = list(dict.fromkeys(visual.notice for visual in loaded if visual.notice))
+        notices = list(dict.fromkeys(notice for visual in visuals for notice in visual.notices))
         return Prompt(tokens, placements, openings.get(tokens[-1], "adaptive"), conversation.tools, notices)
 
     def _load(self, attachments: Sequence[Attachment], used: int, context: int) -> list[Visual]:
@@ -96,24 +92,45 @@ class Processor:
             raise InputError("This model has no vision tower, so it cannot see pictures or clips.")
         return self._media.load(attachments, used, context)
 
-    def _place(self, visual: Visual, slot: int, tokens: list[int]) -> list[Placement]:
-        """Append the slots of a picture, or of each of a clip's temporal patches, to `tokens`."""
-        assert self._media
-        _, height, width, _ = visual.segments[0].frames.shape
-        count = self._media.sizing.tokens((width, height))
-        placements = []
-        for media in visual.segments:
-            slots = []
-            for _ in range(0, len(media.frames), self._media.vision.temporal_patch_size):
-                tokens.append(self.markers.media_open)
-                slots.append(np.arange(len(tokens), len(tokens) + count))
-                tokens += [slot] * count + [self.markers.media_close]
-            placements.append(Placement(media, np.concatenate(slots)))
-        return placements
+    def _with_brackets(self, pieces: Sequence[Piece], visuals: dict[int, Visual]) -> list[Piece]:
+        """Give each temporal patch its stamp and a bracketed marker, in place of its picture's or clip's."""
+        result: list[Piece] = []
+        for place, piece in enumerate(pieces):
+            if place not in visuals:
+                result.append(piece)
+                continue
+            for stamp in visuals[place].stamps:
+                # A stamp is ordinary text, and can share a token with the text before it.
+                before = result.pop() if result and isinstance(result[-1], str) else ""
+                result += f"{before}{stamp}", self.markers.media_open, piece, self.markers.media_close
+        return result
+
+    def _fill_slots(
+        self, pieces: Sequence[Piece], encoded: Sequence[Sequence[int]], visuals: Sequence[Visual]
+    ) -> tuple[list[int], list[Placement]]:
+        """Repeat each temporal patch's marker once for each of its embeddings."""
+        counts = (visual.tokens for visual in visuals for _ in visual.stamps)
+        tokens: list[int] = []
+        slots = []
+        for piece, ids in zip(pieces, encoded, strict=True):
+            if piece in (self.markers.image, self.markers.video):
+                slots.append(np.arange(next(counts)) + len(tokens))
+                ids = list(ids) * len(slots[-1])
+            tokens += ids
+        depth = self._config.vision.temporal_patch_size if self._config.vision else 1
+        remaining = iter(slots)
+        return tokens, [
+            Placement(media, np.concatenate([next(remaining) for _ in media.frames[::depth]]))
+            for visual in visuals
+            for media in visual.segments
+        ]
+
+    def _encode(self, text: str) -> Sequence[int]:
+        return self._vocabulary.encode([text], sys.maxsize)[0]
 
     def _assistant_mask(self, tokens: list[int], thinking: Thinking) -> np.ndarray:
         markers = self.markers
-        header = [markers.turn_open, *self._vocabulary.encode(["ai\n"], sys.maxsize)[0]]
+        header = [markers.turn_open, *self._encode("ai\n")]
         ids = np.array(tokens)
         mask = np.zeros(len(tokens), bool)
         for turn in np.flatnonzero(ids == markers.turn_open).tolist():

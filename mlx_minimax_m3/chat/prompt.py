@@ -20,9 +20,9 @@ Opening = Literal["adaptive", "enabled", "disabled", "raw"]
 class Chat:
     """Messages and tools in OpenAI's chat format.
 
-    A picture is the part `{"type": "image", "image": SOURCE}` and a clip `{"type": "video", "video": SOURCE}`.
-    A source is a path, the file's bytes or a Pillow image. A part may add `detail` and `max_long_side_pixel`,
-    and a clip `fps`.
+    A picture is the part `{"type": "image", "image": SOURCE}`, and a clip has `video` in both places.
+    A source is a path, the file's bytes, a data URL or a Pillow image. A part may add `detail` and
+    `max_long_side_pixel`, and a clip `fps`. `image_url` and `video_url` parts take data URLs only.
     """
 
     messages: Sequence[Json]
@@ -37,7 +37,7 @@ class Media:
     """Pixels that attend to each other in the vision tower: a picture, or one segment of a clip."""
 
     frames: np.ndarray
-    """uint8 [frames, height, width, 3], resized. The tower repeats the last frame to fill a temporal patch."""
+    """uint8 [frames, height, width, 3], resized. The tower repeats the last frame to fill a patch."""
 
     @cached_property
     def digest(self) -> bytes:

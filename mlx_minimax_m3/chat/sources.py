@@ -19,7 +19,7 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def decode_data_url(url: str) -> bytes:
-    """The bytes in a `data:` URL. Its MIME type is ignored; its base64 may be unpadded or wrapped in lines."""
+    """The bytes in a `data:` URL. Its MIME type is ignored; its base64 may be unpadded or wrapped."""
     header, comma, body = url.lstrip().partition(",")
     if not comma or header[:5].lower() != "data:":
         raise InputError("A data URL must have the form data:TYPE;base64,DATA.")
