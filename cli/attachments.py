@@ -42,6 +42,12 @@ def attach(kind: Kind, path: Path) -> Json:
         return {"type": "image", "image": file.read()}
 
 
+def typed_path(text: str) -> Path:
+    """The one file that follows a command. Its spaces need no quotes."""
+    paths = typed_paths(text)
+    return paths[0] if len(paths) == 1 else _path(text)
+
+
 def typed_paths(text: str) -> list[Path]:
     """The files that follow a command, split as a shell would, unless the whole of `text` names one."""
     if not text:

@@ -2,15 +2,19 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.progress import Progress
+
+_BAR_DELAY_SECONDS = 0.3
 
 # A terminal obeys control characters. C0 codes become their pictures (ESC shows as ␛). C1 codes and lone
 # surrogates, which have none, become the replacement character.
@@ -58,25 +62,52 @@ def report(error: Exception) -> None:
 def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     """A bar that vanishes afterwards: `with progress("Loading") as update: update(done, total)`.
 
-    It appears at the first update. Without a terminal nothing is shown.
+    It appears shortly after the first update, so quick work neither flickers nor waits for rich to load.
+    Without a terminal nothing is shown.
     """
     if launch_rank() or not sys.stderr.isatty():
         yield lambda done, total: None
         return
-
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-    columns = TextColumn("{task.description}", style="dim", markup=False), BarColumn(), TaskProgressColumn()
-    bar = Progress(
-        *columns, TimeRemainingColumn(), console=error_console(), transient=True, redirect_stdout=False
-    )
-    task = bar.add_task(printable(label))
-
-    def update(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
-        bar.start()
-
+    bar = _Bar(printable(label))
     try:
-        yield update
+        yield bar.update
     finally:
-        bar.stop()
+        bar.close()
+
+
+class _Bar:
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._latest: dict[str, Any] = {}
+        self._shown: Progress | None = None
+        self._timer = threading.Timer(_BAR_DELAY_SECONDS, self._show)
+
+    def update(self, done: int, total: int) -> None:
+        first, self._latest = not self._latest, {"completed": done, "total": total}
+        if first:
+            self._timer.start()
+        elif self._shown:
+            self._shown.update(self._shown.task_ids[0], **self._latest)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._timer.is_alive():
+            self._timer.join()
+        if self._shown:
+            self._shown.stop()
+
+    def _show(self) -> None:
+        from rich import progress as bars
+
+        label = bars.TextColumn("{task.description}", style="dim", markup=False)
+        columns = bars.SpinnerColumn(), label, bars.BarColumn(), bars.TaskProgressColumn()
+        shown = bars.Progress(
+            *columns,
+            bars.TimeRemainingColumn(),
+            console=error_console(),
+            transient=True,
+            redirect_stdout=False,
+        )
+        shown.add_task(self._label, **self._latest)
+        self._shown = shown
+        shown.start()

@@ -10,11 +10,11 @@ import click
 
 from mlx_minimax_m3.chat.prompt import Detail, Effort, Thinking
 from mlx_minimax_m3.chat.saved import load_chat, save_chat
-from mlx_minimax_m3.cli.attachments import Kind, attach, dragged_files, typed_paths
+from mlx_minimax_m3.cli.attachments import Kind, attach, dragged_files, typed_path, typed_paths
 from mlx_minimax_m3.cli.conversation import Conversation, user_message
 from mlx_minimax_m3.cli.display import notify, report
 from mlx_minimax_m3.config import Json
-from mlx_minimax_m3.errors import InputError
+from mlx_minimax_m3.errors import ContextError, InputError
 
 _MODES = {"on": "enabled", "off": "disabled"} | {mode: mode for mode in get_args(Thinking)}
 
@@ -71,6 +71,8 @@ class Interactive:
                 notify("Stopped.")
             except Exception as error:  # whatever went wrong, the conversation is still there to save
                 report(error)
+                if isinstance(error, ContextError):
+                    notify("/clear starts over, and /save keeps this chat first.")
             else:
                 if self._leaving:
                     return
@@ -183,7 +185,7 @@ class Interactive:
             now.sampling[name] = value
 
     def _save(self, rest: str) -> None:
-        path, replacing = _one_path(rest.removesuffix(" --force")), rest.endswith(" --force")
+        path, replacing = typed_path(rest.removesuffix(" --force")), rest.endswith(" --force")
         if path.exists() and path != self._file and not replacing:
             raise InputError(f"{path} exists. To replace it: /save {rest} --force")
         save_chat(self._conversation.chat, path)
@@ -191,7 +193,7 @@ class Interactive:
         notify(f"Saved {path}.")
 
     def _load(self, rest: str) -> None:
-        path = _one_path(rest)
+        path = typed_path(rest)
         self._conversation.chat = load_chat(path)
         self._unanswered, self._file = None, path
         turns = self._system_and_turns()[1]
@@ -207,10 +209,3 @@ class Interactive:
 
     def _exit(self, rest: str) -> None:
         self._leaving = True
-
-
-def _one_path(text: str) -> Path:
-    paths = typed_paths(text)
-    if len(paths) > 1:
-        raise InputError("Name one file, in quotes if its name has spaces.")
-    return paths[0]

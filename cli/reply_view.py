@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
-
-import click
+from contextlib import ExitStack, closing
+from typing import TextIO
 
 from mlx_minimax_m3.chat.events import Event, Finish, Progress, Reasoning, Text, Usage
 from mlx_minimax_m3.checkpoint.sizes import format_size
@@ -35,33 +34,33 @@ class ReplyView:
             case Finish(reason, usage):
                 if reason == "length":
                     notify("The reply was cut short by the token limit.")
-                notify(speeds(usage))
+                notify(_speeds(usage))
 
     def close(self) -> None:
         self._ending.close()
         self._part = None
 
     def _open_reasoning(self) -> Callable[[str], None]:
-        def write(text: str) -> None:
-            click.secho(printable(text), dim=True, italic=True, nl=False, file=sys.stderr)
-
-        write("Thinking\n")
-        self._ending.callback(write, "\n")
-        return self._in_whole_lines(write)
+        notify("Thinking…")
+        self._ending.callback(print, file=sys.stderr)
+        if _drawable(sys.stderr):
+            return self._markdown(sys.stderr, style="dim italic")
+        return self._in_whole_lines(lambda text: print(printable(text), end="", file=sys.stderr, flush=True))
 
     def _open_answer(self) -> Callable[[str], None]:
-        relayed = launch_rank() is not None  # mlx.launch copies our output to a terminal of unknown size
-        if sys.stdout.isatty() and not relayed:
-            from rich.console import Console
-
-            from mlx_minimax_m3.cli.markdown import MarkdownStream
-
-            stream = MarkdownStream(Console())
-            self._ending.callback(stream.close)
-            return stream.write
+        if _drawable(sys.stdout):
+            return self._markdown(sys.stdout)
+        exact = launch_rank() is None  # a file or a pipe gets the very text
         return self._in_whole_lines(
-            lambda text: print(printable(text) if relayed else text, end="", flush=True)
+            lambda text: print(text if exact else printable(text), end="", flush=True)
         )
+
+    def _markdown(self, file: TextIO, style: str | None = None) -> Callable[[str], None]:
+        from rich.console import Console
+
+        from mlx_minimax_m3.cli.markdown import MarkdownStream
+
+        return self._ending.enter_context(closing(MarkdownStream(Console(file=file, style=style)))).write
 
     def _in_whole_lines(self, write: Callable[[str], None]) -> Callable[[str], None]:
         """`write`, with the last line ended when the part closes."""
@@ -76,7 +75,12 @@ class ReplyView:
         return remember
 
 
-def speeds(usage: Usage) -> str:
+def _drawable(file: TextIO) -> bool:
+    """mlx.launch copies our output to a terminal whose size we cannot know."""
+    return file.isatty() and launch_rank() is None
+
+
+def _speeds(usage: Usage) -> str:
     cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
     reading = _rate(usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds)
     writing = _rate(usage.completion_tokens, usage.completion_seconds)

@@ -22,11 +22,11 @@ from mlx_minimax_m3.errors import InputError
 
 FORMAT, VERSION = "mlx-minimax-m3 chat", 1
 MAX_BYTES = 2_000_000_000
-_SETTINGS = ("tools", "thinking", "effort", "detail")
+_SETTINGS = ("thinking", "effort", "detail")
 
 
 def save_chat(chat: Chat, path: Path) -> None:
-    """Write a chat whose pictures and clips are paths or bytes. A failure leaves an earlier file intact."""
+    """Write a chat's messages and settings, not its tools. A failure leaves an earlier file intact."""
 
     def stored(part: Json) -> Json:
         if part["type"] == "image":

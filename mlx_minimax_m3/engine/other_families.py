@@ -61,6 +61,7 @@ def open_other_family(
     fields = ("detail", "adapter", "kv_bits", "expert_cache", "prompt_cache", "cache_dir", "parallel")
     given = {f"--{key.replace('_', '-')}": getattr(options, key) is not None for key in fields}
     _refuse(family, given | {"--draft": options.draft not in (None, "off")})
+    notify(f"Loading a {family} model with mlx-vlm.")
     model, processor = _load(folder, family)
     if mx.default_device() == mx.cpu:
         _suit_the_cpu(model, processor, notify)

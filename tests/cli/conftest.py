@@ -1,0 +1,34 @@
+import sys
+
+import pytest
+from PIL import Image
+
+from tests.cli.scripted import Scripted, loading
+
+
+@pytest.fixture
+def model(monkeypatch):
+    """The scripted model, which `m3` opens in place of any other. `opened` has what it was asked for."""
+    backend = Scripted()
+    backend.opened = []
+
+    def open_backend(source, options, **_):
+        backend.opened.append((source, options))
+        return backend
+
+    for name, module in loading(open_backend).items():
+        monkeypatch.setitem(sys.modules, name, module)
+    return backend
+
+
+@pytest.fixture
+def picture(tmp_path, monkeypatch):
+    """Writes a picture into a folder that is both the home and the working directory."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, colour="red"):
+        Image.new("RGB", (32, 32), colour).save(tmp_path / name, "PNG")
+        return tmp_path / name
+
+    return write

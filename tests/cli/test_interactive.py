@@ -1,0 +1,164 @@
+"""Slash commands and dragged files, without a terminal."""
+
+from pathlib import Path
+
+import pytest
+
+from mlx_minimax_m3.chat.prompt import Chat
+from mlx_minimax_m3.cli.attachments import dragged_files
+from mlx_minimax_m3.cli.conversation import Conversation
+from mlx_minimax_m3.cli.interactive import COMMANDS, Interactive
+from mlx_minimax_m3.engine.loading import open_backend
+from mlx_minimax_m3.engine.request import Sampling
+from mlx_minimax_m3.model.model import Model
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture
+def enter(model, capsys):
+    """Types lines into one chat, and returns what they put on standard error."""
+    interactive = Interactive(Conversation(model, Chat([]), {}, None), [], keyboard=True)
+
+    def run(*lines):
+        interactive.run(lines)
+        return capsys.readouterr().err
+
+    return run
+
+
+def contents(chat):
+    return [message["content"] for message in chat.messages]
+
+
+def test_a_reply_is_replayed_untrimmed(model, enter):
+    enter("say  spaced \n", "", "next")
+    expected = {"role": "assistant", "content": " spaced \n", "reasoning_content": "\nLet me see. "}
+    assert len(model.chats) == 2 and model.chats[1].messages[1] == expected
+
+
+def test_retry_clear_and_system(model, enter):
+    assert "no message" in enter("/retry")
+    enter("say a", "/system Be brief.", "/retry", "say b")
+    assert contents(model.chats[1]) == ["Be brief.", "say a"]
+    assert contents(model.chats[2]) == ["Be brief.", "say a", "a", "say b"]
+    enter("/clear", "c", "/system off", "/retry")
+    assert [contents(chat) for chat in model.chats[3:]] == [["Be brief.", "c"], ["c"]]
+
+
+def test_settings(model, enter):
+    enter(
+        "/think off", "/think high", "/set temp 0.5", "/set top-k=4", "/set max_tokens 9", "/set detail low"
+    )
+    for line in ["/set temperature 9", "/set temperature nan", "/set seed x", "/set colour 1", "/think hard"]:
+        assert enter(line).startswith("Error: ")
+    assert "temperature = 0.5\ntop_p = 0.95\n" in enter("a", "/set")
+    enter("/set temperature default", "/set max_tokens default", "b")
+    assert (model.chats[0].thinking, model.chats[0].effort, model.chats[0].detail) == (
+        "disabled",
+        "high",
+        "low",
+    )
+    assert [(request.sampling, request.max_tokens) for request in model.requests] == [
+        (Sampling(temperature=0.5, top_k=4), 9),
+        (Sampling(top_k=4), None),
+    ]
+
+
+def test_a_failed_turn_can_be_sent_again_with_its_picture(model, enter, picture):
+    errors = enter("say a", f"/image {picture('cat.png')}", "fail")
+    assert "Error: out of memory" in errors and "/retry" in errors
+    enter("/retry")
+    assert model.chats[2].messages == model.chats[1].messages
+    assert model.chats[2].messages[-1]["content"][0]["type"] == "image"
+
+
+def test_a_failed_turn_does_not_reach_later_ones(model, enter, picture):
+    enter("say a", f"/image {picture('cat.png')}", "fail", "b")
+    assert contents(model.chats[-1]) == ["say a", "a", "b"]
+
+
+def test_image_takes_several_paths_however_they_are_written(model, enter, picture):
+    files = [picture(name, (shade, 0, 0)) for shade, name in enumerate(["a b.png", "c.png", "it's.png"])]
+    assert "gone.png" in enter("/image c.png gone.png")
+    enter('/image "a b.png" ~/c.png', "/image a b.png", r"/image a\ b.png", "/image it's.png", "look")
+    *pictures, text = model.chats[0].messages[0]["content"]
+    assert [part["image"] for part in pictures] == [files[i].read_bytes() for i in (0, 1, 0, 0, 2)]
+    assert text == {"type": "text", "text": "look"}
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "text"),
+    [
+        ("my cat.png", r"HOME/my\ cat.png What's this?", "What's this?"),
+        ("my cat.png", "What's this? 'HOME/my cat.png' ", "What's this?"),
+        ("my cat.png", 'Is "HOME/my cat.png" red?', "Is my cat.png red?"),
+        ("my cat.png", "In /etc or HOME/my cat.png.", "In /etc or my cat.png."),
+        ("my cat.png", "file://HOME/my%20cat.png", ""),
+        ("it's.PNG", r"'HOME/it'\''s.PNG' hi", "hi"),
+        ("a.png.png", "./a.png.png", ""),
+        ("Shot 9.41\u202fAM (2).png", "~/Shot\\ 9.41\u202fAM\\ \\(2\\).png hi", "hi"),
+    ],
+)
+def test_dragged_paths(picture, name, line, text):
+    path = picture(name)
+    rest, files = dragged_files(line.replace("HOME", str(path.parent)))
+    assert (rest, [(kind, file.absolute()) for kind, file in files]) == (text, [("image", path)])
+
+
+@pytest.mark.parametrize(
+    "line", ["Rename cat.png", "/Users/me/gone.png", "// a comment", "/" + "a" * 999 + ".png"]
+)
+def test_other_lines_are_text(model, enter, picture, line):
+    picture("cat.png")
+    enter(line)
+    assert contents(model.chats[0]) == [line]
+
+
+def test_a_picture_dragged_alone_waits_for_the_question(model, enter, picture):
+    assert enter(str(picture("cat.png"))) == "Attached cat.png.\n"
+    enter("What?")
+    assert [part["type"] for part in model.chats[0].messages[0]["content"]] == ["image", "text"]
+
+
+def test_help_and_unknown_commands(model, enter):
+    listing = enter("/help")
+    assert all(name in listing for name in COMMANDS)
+    assert "no command /imgae" in enter("/imgae cat.png")
+    enter("/exit", "never sent")
+    assert not model.chats
+
+
+def test_save_and_load_outlive_the_picture(model, enter, picture):
+    path = picture("cat.png")
+    enter("/system Be brief.", "/think on", f"{path} say a")
+    path.unlink()
+    enter(
+        "/save ~/my chat.json",
+        '/save "~/my chat.json"',
+        "b",
+        "/clear",
+        "/think off",
+        "/load my chat.json",
+        "b",
+    )
+    assert model.chats[2] == model.chats[1]
+
+
+def test_save_replaces_only_its_own_file_unless_forced(enter, picture):
+    Path("notes.txt").write_text("mine")
+    assert "--force" in enter("a", "/save notes.txt")
+    assert Path("notes.txt").read_text() == "mine"
+    assert "Error" not in enter("/save notes.txt --force", "b", "/save notes.txt")
+    assert "Loaded 4 messages" in enter("/load notes.txt")
+    assert "--force" in enter("/clear", "c", "/save notes.txt")
+
+
+def test_a_later_turn_reuses_the_cache_and_the_encoded_picture(tmp_path, picture, capsys, monkeypatch):
+    backend = open_backend(write_checkpoint(tmp_path / "model"))
+    encoded, see = [], Model.see
+    monkeypatch.setattr(Model, "see", lambda *arguments: encoded.append(1) or see(*arguments))
+    interactive = Interactive(Conversation(backend, Chat([]), {"temperature": 0}, 3), [], keyboard=True)
+    interactive.run([f"{picture('cat.png')} What is this?", "And now?"])
+    first, second = (line.split() for line in capsys.readouterr().err.splitlines() if " peak " in line)
+    assert int(second[3].lstrip("(")) >= int(first[1]) - 1
+    assert len(encoded) == 1
