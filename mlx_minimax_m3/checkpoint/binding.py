@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_minimax_m3.checkpoint.names import by_module, is_router, is_vision
+from mlx_minimax_m3.checkpoint.names import by_module, is_drafter, is_router, is_vision
 from mlx_minimax_m3.checkpoint.stored import Stored
 from mlx_minimax_m3.checkpoint.tensors import DTYPES, FLOATS, Tensor, read_folder
 from mlx_minimax_m3.config import Config, Json, read_json
@@ -19,6 +19,10 @@ from mlx_minimax_m3.ops.matrix import Matrix
 
 Shape = tuple[int, ...]
 Modules = dict[str, dict[str, Tensor]]
+
+RECORD = "mlx_minimax_m3"
+"""The key of config.json under which a conversion records its format version, source and options."""
+FORMAT_VERSION = 1
 
 # Matrices that some conversions store as one, in the order of their rows.
 _FUSED = {
@@ -53,7 +57,14 @@ class Checkpoint(Binding):
 
     @classmethod
     def of(cls, folder: Path, raw_config: Json, tensors: Mapping[str, Tensor]) -> Self:
-        config, modules = Config.from_dict(raw_config), by_module(tensors)
+        config = Config.from_dict(raw_config)
+        record = raw_config.get(RECORD)
+        if isinstance(record, dict) and record.get("format") != FORMAT_VERSION:
+            raise CheckpointError(
+                f"This conversion has format {record.get('format')}, and only {FORMAT_VERSION} is known; "
+                "upgrade mlx-minimax-m3."
+            )
+        modules = {name: parts for name, parts in by_module(tensors).items() if not is_drafter(name)}
         # Text-only conversions may keep the vision config.
         if not any(map(is_vision, modules)):
             config = replace(config, vision=None)

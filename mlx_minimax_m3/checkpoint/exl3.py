@@ -1,6 +1,6 @@
 """EXL3's trellis codes to plain weights.
 
-A tile of 16 x 16 weights is a ring of 256 b bits. Weight t is a hash of the 16 bits that end at bit (t + 1) b.
+A tile of 16 x 16 weights is a ring of 256 b bits. Weight t hashes the 16 bits that end at bit (t + 1) b.
 The tiles form Q [in, out], and the matrix is diag(suh) H Q H diag(svh), with H made of Hadamard blocks.
 """
 
@@ -33,7 +33,7 @@ def decode(trellis: mx.array, suh: mx.array, svh: mx.array, codebook: str) -> mx
 
 @cache
 def _windows(bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each [out, in] place of a tile: the 16-bit half in which its state ends, and the bits after that end."""
+    """For each [out, in] place of a tile: the half in which its state ends, and the bits after that end."""
     t = np.arange(TILE * TILE)
     lane, slot = divmod(t, 8)
     place = (lane // 4 + 8 * (slot // 4)) * TILE + 2 * (lane % 4) + np.array([0, 1, 8, 9])[slot % 4]

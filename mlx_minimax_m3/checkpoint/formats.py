@@ -1,7 +1,7 @@
 """Every published weight format, recognised from a module's tensors alone, since configs misname them.
 
-A format gives each tensor a role. The bytes under `weight`, `scales` and `biases` are exactly what `Matrix` holds.
-The other roles need arithmetic:
+A format gives each tensor a role. The bytes under `weight`, `scales` and `biases` are exactly what `Matrix`
+holds. The other roles need arithmetic:
 
     multiplier, divisor, amax   the matrix's factor: one value, or one a row
     steps, zeros                int4 scales and packed zero points, which become `scales` and `biases`
@@ -54,7 +54,7 @@ class Format(NamedTuple):
 
     @property
     def loadable(self) -> bool:
-        """Whether MLX can multiply by it. Otherwise `decode` gives plain FP32, which only `convert` can use."""
+        """Whether MLX can multiply by it. If not, `decode` gives FP32, which only `convert` can use."""
         return self.name != "EXL3"
 
 

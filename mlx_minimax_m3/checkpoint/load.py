@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx_minimax_m3.checkpoint.binding import Binding, Checkpoint
 from mlx_minimax_m3.checkpoint.names import is_router
 from mlx_minimax_m3.checkpoint.stored import PARTS, parts_of
-from mlx_minimax_m3.checkpoint.tensors import Reader, lazy_reader, read_nothing, read_now
+from mlx_minimax_m3.checkpoint.tensors import Reader, Tensor, lazy_reader, read_nothing, read_now
 from mlx_minimax_m3.model.model import Model
 
 Progress = Callable[[int, int], None]
@@ -33,6 +33,12 @@ def outline_model(checkpoint: Checkpoint) -> Model:
     model = Model(checkpoint.config)
     fill(model, checkpoint, read=read_nothing)
     return model
+
+
+def load_array(path: str, tensor: Tensor, read: Reader = read_now) -> mx.array:
+    """One of a binding's `arrays`."""
+    array = read([tensor]).squeeze(0)
+    return array.astype(mx.float32) if is_router(path) else array
 
 
 def fill(
@@ -60,8 +66,7 @@ def fill(
     for path, tensor in binding.arrays.items():
         if keep(path):
             name, _, suffix = path.rpartition(".")
-            array = read([tensor]).squeeze(0)
-            owners[name][suffix] = array.astype(mx.float32) if is_router(path) else array
+            owners[name][suffix] = load_array(path, tensor, read)
             settle(owners[name][suffix])
     for (name, stored), size in zip(matrices.items(), sizes, strict=True):
         owner, matrix = owners[name], stored.load(read)

@@ -1,6 +1,7 @@
-"""How much memory a machine lets a model use."""
+"""How much memory and disk a machine lets a model use."""
 
 import os
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Self
 
 import mlx.core as mx
 
-from mlx_minimax_m3.checkpoint.sizes import GIB, parse_size
-from mlx_minimax_m3.errors import InputError
+from mlx_minimax_m3.checkpoint.sizes import GIB, format_disk, parse_size
+from mlx_minimax_m3.errors import CapacityError, InputError
 
 # Python, the tokenizer and the libraries, which share the one limit on Linux.
 _PROCESS = 384 << 20
@@ -26,7 +27,7 @@ class Machine:
 
     @classmethod
     def mac(cls, total: int, limit: int | None = None) -> Self:
-        """A Mac with this much memory. Without its real GPU `limit`, the lowest default of any macOS is taken."""
+        """A Mac with this much memory. Without its real GPU `limit`, macOS's usual default is taken."""
         limit = limit or (total * 3 // 4 if total > 32 * GIB else total * 2 // 3)
         return cls(total, limit, max(limit, total - max(8 * GIB, total // 16)))
 
@@ -50,6 +51,16 @@ class Machine:
     def raise_command(self) -> str:
         """What the user can run to get `raised`, until the next restart. Nothing here ever runs it."""
         return f"sudo sysctl iogpu.wired_limit_mb={self.raised >> 20}"
+
+
+def require_disk(folder: Path, size: int, task: str) -> None:
+    """Refuse `task` unless `folder`, which need not exist yet, can take `size` more bytes."""
+    folder = folder.absolute()
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if size > free:
+        raise CapacityError(
+            f"{task} needs {format_disk(size)} of disk, and {folder} has {format_disk(free)} free."
+        )
 
 
 def cgroup_limits(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> list[int]:

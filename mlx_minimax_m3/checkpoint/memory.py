@@ -80,29 +80,36 @@ class MemoryPlan:
     def usable_context(self, memory: int) -> int:
         """The longest conversation that fits in `memory`; 0 if the model does not fit."""
         tokens = bisect_right(range(1, self.config.context + 1), memory, key=self.peak)
-        return tokens if tokens >= min(MIN_CONTEXT, self.config.context) else 0
+        return tokens if tokens >= self._least(None) else 0
 
     def streamed(self) -> Self:
         """The plan with the smallest useful pool: the experts that one token needs in every layer."""
         return replace(self, expert_cache=self.routed * self.config.experts_per_token // self.config.experts)
 
     def require(self, machine: Machine, context: int | None = None) -> int:
-        """The context to run with: `context`, or else the most that fits. Refuses, with the numbers, what cannot."""
-        tokens = min(context or MIN_CONTEXT, self.config.context)
-        if self.peak(tokens) <= machine.usable:
-            return tokens if context else self.usable_context(machine.usable)
+        """The context to run with: `context`, or else the most that fits. What cannot fit is refused."""
+        tokens = self._least(context)
+        if self.peak(tokens) > machine.usable:
+            raise self.refusal(machine, context)
+        return tokens if context else self.usable_context(machine.usable)
+
+    def refusal(self, machine: Machine, context: int | None) -> CapacityError:
+        tokens = self._least(context)
         if self.peak(tokens) <= machine.raised:
             remedy = f"Raise macOS's GPU memory limit with `{machine.raise_command}`."
         elif fits := self.usable_context(machine.usable):
             remedy = f"Up to {fits:,} tokens fit."
         else:
             remedy = "`m3 plan` shows what fits."
-        raise CapacityError(
+        return CapacityError(
             f"This model needs {format_size(self.peak(tokens))} for {tokens:,} tokens of context "
             f"({format_size(self.weights)} of weights, {format_size(self.cache(tokens))} of cache and "
             f"{format_size(self.working(tokens))} of working space), and this machine can use "
             f"{format_size(machine.usable)}. {remedy}"
         )
+
+    def _least(self, context: int | None) -> int:
+        return min(context or MIN_CONTEXT, self.config.context)
 
     def _layer_cache(self, sparse: bool) -> int:
         """One token in one layer. Only sparse layers pack their rows."""

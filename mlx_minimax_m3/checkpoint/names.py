@@ -8,7 +8,7 @@ from functools import cache
 from mlx_minimax_m3.checkpoint.tensors import Tensor
 from mlx_minimax_m3.errors import CheckpointError
 
-VISION = ("vision_tower.", "multi_modal_projector.", "patch_merge_mlp.")
+_VISION = ("vision_tower.", "multi_modal_projector.", "patch_merge_mlp.")
 
 _RENAMES = [
     (re.compile(pattern), replacement)
@@ -28,6 +28,7 @@ _RENAMES = [
 ]
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_DRAFTER = re.compile(r"^(language_model\.)?(model\.)?(dspark|dflash2|mtp)\b")
 _BIAS = "e_score_correction_bias"
 
 
@@ -67,5 +68,10 @@ def is_router(name: str) -> bool:
     return name.endswith((".block_sparse_moe.gate", _BIAS))
 
 
+def is_drafter(name: str) -> bool:
+    """Part of a drafter that another engine's conversion packed in among the model's tensors."""
+    return _DRAFTER.search(name) is not None
+
+
 def is_vision(name: str) -> bool:
-    return name.startswith(VISION)
+    return name.startswith(_VISION)

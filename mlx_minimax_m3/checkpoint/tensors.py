@@ -1,7 +1,7 @@
 """Where tensors lie in safetensors files, and three ways to turn them into arrays.
 
-`mx.load` reads a tensor whole and stacks experts by copying them. Byte ranges let one expert, or one rank's rows,
-be read straight into its place.
+`mx.load` reads a tensor whole and stacks experts by copying them. Byte ranges let one expert, or one rank's
+rows, be read straight into its place.
 """
 
 import json
@@ -98,13 +98,17 @@ def shard_names(files: Collection[str], index: Json | None) -> list[str]:
     return sorted(listed)
 
 
-def read_folder(folder: Path) -> dict[str, Tensor]:
-    """Every tensor of the model in `folder`, from the files' headers."""
+def folder_shards(folder: Path) -> list[str]:
     files = {path.name for path in folder.iterdir() if path.is_file()}
     names = shard_names(files, read_json(folder / INDEX) if INDEX in files else None)
     if not names:
         raise CheckpointError(f"{folder} has no model*.safetensors files.")
-    return merge(read_header(folder / name) for name in names)
+    return names
+
+
+def read_folder(folder: Path) -> dict[str, Tensor]:
+    """Every tensor of the model in `folder`, from the files' headers."""
+    return merge(read_header(folder / name) for name in folder_shards(folder))
 
 
 def merge(headers: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -120,21 +124,21 @@ def merge(headers: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
 def read_header(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            if length > min(size - 8, _MAX_HEADER):
-                raise ValueError("it has no header")
-            header = json.loads(file.read(length))
-        except ValueError as error:
-            raise CheckpointError(f"{path} is not a safetensors file; download it again.") from error
-    return locate(header, path, 8 + length, size)
+        return locate(file.read(header_length(file.read(8), path, size)), path, size)
 
 
-def locate(header: Json, path: Path, start: int, size: int) -> dict[str, Tensor]:
-    """The tensors of a file of `size` bytes whose data begin at `start`."""
-    tensors = {}
+def header_length(first_bytes: bytes, path: Path, size: int) -> int:
+    length = int.from_bytes(first_bytes, "little")
+    if not 0 < length <= min(size - 8, _MAX_HEADER):
+        raise CheckpointError(f"{path} is not a safetensors file; download it again.")
+    return length
+
+
+def locate(header: bytes, path: Path, size: int) -> dict[str, Tensor]:
+    """The tensors that `header` places in a file of `size` bytes."""
+    tensors, start = {}, 8 + len(header)
     try:
-        for name, entry in header.items():
+        for name, entry in json.loads(header).items():
             if name == "__metadata__":
                 continue
             if entry["dtype"] not in DTYPES:

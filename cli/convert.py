@@ -1,0 +1,112 @@
+"""`m3 convert`."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from mlx_minimax_m3.checkpoint.convert import Conversion, default_destination
+from mlx_minimax_m3.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS
+from mlx_minimax_m3.checkpoint.machine import Machine
+from mlx_minimax_m3.checkpoint.memory import MemoryPlan
+from mlx_minimax_m3.checkpoint.origin import open_origin
+from mlx_minimax_m3.checkpoint.recipe import GROUP_SIZE, Recipe, choose
+from mlx_minimax_m3.checkpoint.sizes import format_disk, format_size
+from mlx_minimax_m3.checkpoint.source import DEFAULT_SOURCE
+from mlx_minimax_m3.checkpoint.survey import Survey
+from mlx_minimax_m3.cli.display import notify, printable, progress
+from mlx_minimax_m3.cli.options import SIZE
+from mlx_minimax_m3.cli.plan import context_text, needs_raising, raising_advice
+from mlx_minimax_m3.errors import InputError
+
+LARGE_DOWNLOAD = 10_000_000_000
+
+
+@click.command()
+@click.argument("source", default=DEFAULT_SOURCE)
+@click.argument("dest", required=False, type=click.Path(path_type=Path))
+@click.option(
+    "--bits",
+    "--q-bits",
+    type=click.Choice([*map(str, AFFINE_BITS), "keep"]),
+    help="The width of the weights; `keep` changes none. Default: 4.",
+)
+@click.option("--trunk-bits", type=click.Choice(AFFINE_BITS), help="Another width for the always-on weights.")
+@click.option(
+    "--group-size",
+    "--q-group-size",
+    type=click.Choice(AFFINE_GROUPS),
+    help=f"Weights of a routed expert that share a scale. Default: {GROUP_SIZE}.",
+)
+@click.option("--memory", type=SIZE, help="Choose the most faithful widths that fit such a Mac, as in 256GB.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before a large download.")
+def convert(
+    source: str,
+    dest: Path | None,
+    bits: str | None,
+    trunk_bits: int | None,
+    group_size: int | None,
+    memory: int | None,
+    yes: bool,
+) -> None:
+    """Quantise SOURCE into the folder DEST. If it is interrupted, the same command carries on.
+
+    SOURCE is a folder or a hub id, by default MiniMaxAI/MiniMax-M3.1-Flash; from the hub, a few of its
+    files are on disk at a time. DEST is by default in the data folder, where `m3 chat` looks.
+    """
+    if memory is not None and (bits or trunk_bits or group_size):
+        raise click.UsageError("--memory chooses the widths, so give either it or them.")
+    origin = open_origin(source)
+    if memory is None:
+        machine = Machine.current()
+        recipe = Recipe(None if bits == "keep" else int(bits or 4), trunk_bits, group_size or GROUP_SIZE)
+    else:
+        machine = Machine.mac(memory)
+        recipe = choose(Survey.of(origin).inventory, machine)
+    folder = dest.expanduser() if dest else default_destination(origin, recipe)
+    conversion = Conversion(origin, folder, recipe)
+    if conversion.destination.finished:
+        notify(f"{folder} already holds this conversion.")
+    else:
+        _show_plan(conversion, recipe, machine)
+        conversion.require_disk()
+        if not yes and (size := conversion.download()) > LARGE_DOWNLOAD:
+            _confirm(f"Download {format_disk(size)}?")
+    _run(conversion)
+    notify(f"Done. Chat with: m3 chat --model {shlex.quote(str(folder))}")
+    click.echo(printable(str(folder)))
+
+
+def _show_plan(conversion: Conversion, recipe: Recipe, machine: Machine) -> None:
+    plan, download = MemoryPlan.of(conversion.inventory), conversion.download()
+    notify(f"Converting {conversion.origin.name} with {recipe.flags} into {conversion.destination.folder}")
+    if download:
+        notify(f"  download  {format_disk(download)}")
+    on_the_way = f" ({format_disk(disk)} on the way)" if (disk := conversion.disk()) > conversion.size else ""
+    notify(f"  disk      {format_disk(conversion.size)}{on_the_way}")
+    notify(f"  weights   {format_size(plan.weights)}")
+    notify(f"  context   {context_text(plan, machine)}, with {format_size(machine.total)} of memory")
+    if needs_raising(plan, machine):
+        notify(f"* {raising_advice(machine)}")
+
+
+def _confirm(question: str) -> None:
+    if not sys.stdin.isatty():
+        raise InputError(f"{question} There is no terminal to answer in, so add --yes.")
+    click.confirm(question, abort=True, err=True)
+
+
+def _run(conversion: Conversion) -> None:
+    """With a bar in a terminal; in a log, with a line for each tenth."""
+    shown = 0
+    with progress("Converting") as bar:
+
+        def update(done: int, total: int) -> None:
+            nonlocal shown
+            bar(done, total)
+            if not sys.stderr.isatty() and (tenths := done * 10 // total) > shown:
+                shown = tenths
+                notify(f"{done * 100 // total}%")
+
+        conversion.run(update)

@@ -1,0 +1,113 @@
+"""`m3 plan`."""
+
+import shlex
+
+import click
+
+from mlx_minimax_m3.checkpoint.machine import Machine
+from mlx_minimax_m3.checkpoint.memory import MemoryPlan
+from mlx_minimax_m3.checkpoint.recipe import KEEP, Recipe, candidates, choose, choose_streamed
+from mlx_minimax_m3.checkpoint.sizes import format_disk, format_size
+from mlx_minimax_m3.checkpoint.source import DEFAULT_SOURCE
+from mlx_minimax_m3.checkpoint.survey import Choice, Survey, smallest_mac
+from mlx_minimax_m3.cli.display import notify, printable
+from mlx_minimax_m3.cli.options import SIZE
+from mlx_minimax_m3.errors import CapacityError
+
+
+@click.command()
+@click.argument("source", default=DEFAULT_SOURCE)
+@click.option("--memory", type=SIZE, help="Plan for a Mac with this much memory, as in 128GB.")
+@click.option("--kv-bits", type=click.Choice([4, 8]), help="Plan for a cache of this width.")
+def plan(source: str, memory: int | None, kv_bits: int | None) -> None:
+    """Show which conversions of SOURCE fit a Mac, before any download.
+
+    SOURCE is a folder or a hub id, by default MiniMaxAI/MiniMax-M3.1-Flash. Only its headers are read.
+    """
+    machine = Machine.current() if memory is None else Machine.mac(memory)
+    survey = Survey.read(source, notify)
+    choices = [survey.choice(recipe, kv_bits) for recipe in candidates(survey.inventory)]
+    where = "this machine" if memory is None else "a Mac"
+    total, usable = format_size(machine.total), format_size(machine.usable)
+    lines = [f"{source} on {where} with {total}, of which a model can use {usable}."]
+    lines += ["", *_table(survey, choices, machine), ""]
+    if any(needs_raising(choice.plan, machine) for choice in choices):
+        lines += [f"* {raising_advice(machine)}", ""]
+    lines += _advice(source, survey, machine, kv_bits)
+    click.echo(printable("\n".join(lines)))
+
+
+def needs_raising(plan: MemoryPlan, machine: Machine) -> bool:
+    return not plan.usable_context(machine.usable) and bool(plan.usable_context(machine.raised))
+
+
+def raising_advice(machine: Machine) -> str:
+    return (
+        f"First raise macOS's GPU memory limit to {format_size(machine.raised)}, until the next restart: "
+        f"{machine.raise_command}"
+    )
+
+
+def context_text(plan: MemoryPlan, machine: Machine) -> str:
+    if needs_raising(plan, machine):
+        return f"{plan.usable_context(machine.raised):,} tokens*"
+    if tokens := plan.usable_context(machine.usable):
+        return f"{tokens:,} tokens"
+    return "from the SSD" if plan.streamed().usable_context(machine.usable) else "does not fit"
+
+
+def _table(survey: Survey, choices: list[Choice], machine: Machine) -> list[str]:
+    rows = [("choice", "download", "disk", "weights", "context", "smallest Mac")]
+    for recipe, disk, memory in choices:
+        mac = smallest_mac(memory)
+        sizes = [format_disk(size) if size else "-" for size in (survey.download, disk)]
+        name = "as it is" if recipe == KEEP else recipe.flags
+        rows.append(
+            (
+                name,
+                *sizes,
+                format_size(memory.weights),
+                context_text(memory, machine),
+                format_size(mac) if mac else "-",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+
+
+def _advice(source: str, survey: Survey, machine: Machine, kv_bits: int | None) -> list[str]:
+    try:
+        best = choose(survey.inventory, machine, kv_bits)
+    except CapacityError:
+        smallest = survey.choice(candidates(survey.inventory)[-1], kv_bits).plan.streamed()
+        mac = smallest_mac(smallest)
+        return [
+            "Nothing fits."
+            + (f" With experts read from the SSD, it takes {format_size(mac)}." if mac else "")
+        ]
+
+    def commands(recipe: Recipe) -> str:
+        chat = "m3 chat" + (f" --kv-bits {kv_bits}" if kv_bits else "")
+        if recipe == KEEP:
+            return f"  {chat} --model {shlex.quote(source)}"
+        named = "" if source == DEFAULT_SOURCE else f" {shlex.quote(source)}"
+        return f"  m3 convert{named} {recipe.flags} && {chat}"
+
+    lines = []
+    fits = survey.choice(best, kv_bits).plan.usable_context(machine.raised)
+    if fits:
+        lines += ["The most faithful choice that fits in memory:", commands(best)]
+    if fits and best.bits in (2, 3):
+        lines += [
+            f"Plain rounding to {best.bits} bits costs accuracy; `--calibrate FILE` wins much of it back."
+        ]
+    if (not fits or best.bits in (2, 3)) and (
+        streamed := choose_streamed(survey.inventory, machine, kv_bits)
+    ):
+        pool = survey.choice(streamed, kv_bits).plan.streamed()
+        mac = format_size(smallest_mac(pool) or machine.total)
+        lines += [
+            f"Slower, with experts read from the SSD as they are needed (on Macs from {mac}):",
+            commands(streamed),
+        ]
+    return lines
