@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 from PIL import ExifTags, Image
 
-from mlx_minimax_m3.chat.sizing import Size
+from mlx_minimax_m3.chat.sizing import Size, check_aspect
 from mlx_minimax_m3.chat.sources import File, describe, open_file
 from mlx_minimax_m3.errors import InputError
 
@@ -43,6 +43,7 @@ def open_image(source: Source) -> Image.Image:
 
 def check_image(source: Source) -> None:
     """Raise `InputError` if the picture is missing or broken."""
+    check_aspect(image_size(source))
     read_image(source, lambda size: (1, 1))
 
 
@@ -55,18 +56,19 @@ def image_size(source: Source) -> Size:
 def read_image(source: Source, fit: Callable[[Size], Size]) -> Image.Image:
     """The upright RGB picture, resized to `fit(stored size)`."""
     with _opened(source) as image:
-        width, height = fit(image.size)
-        if image is not source:
-            # A JPEG decodes straight to a half, a quarter or an eighth of its size, if that is large enough.
-            image.draft(None, (width, height))
+        stored, size = image.size, fit(image.size)
+        # A JPEG decodes straight to a half, a quarter or an eighth of its size, if that is large enough.
+        draft = None if image is source else image.draft(None, size)
         with _large if image.width * image.height > _LARGE_PIXELS else nullcontext():
             image.load()
             orientation = _orientation(image)
             image = to_rgb(image)
+            if draft and image.size != stored:
+                # The last row and column are then only partly inside the picture.
+                image = image.resize(size, Image.Resampling.BICUBIC, box=draft[1])
             if orientation in _TO_UPRIGHT:
                 image = image.transpose(_TO_UPRIGHT[orientation])
-            size = (height, width) if orientation in (5, 6, 7, 8) else (width, height)
-            return image.resize(size, Image.Resampling.BICUBIC)
+            return image.resize(size[::-1] if orientation in (5, 6, 7, 8) else size, Image.Resampling.BICUBIC)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

@@ -13,7 +13,7 @@ from mlx_minimax_m3.chat.vocabulary import THINK_CLOSE, THINK_OPEN
 from mlx_minimax_m3.config import Json
 from mlx_minimax_m3.errors import InputError
 
-MAX_DEPTH = 100
+MAX_DEPTH = 64
 """Levels of nesting in a tool's schema or a call's arguments."""
 MIN_FPS, MAX_FPS = 0.2, 5.0
 

@@ -19,6 +19,14 @@ _LARGEST_AREA = 3584 * 3584
 _FRAME_AREA = 602_112
 
 
+def check_aspect(size: Size) -> None:
+    if not 0 < max(size) <= MAX_ASPECT * min(size):
+        raise InputError(
+            f"A picture of {size[0]}×{size[1]} pixels is too narrow: "
+            f"one side may be at most {MAX_ASPECT} times the other."
+        )
+
+
 @dataclass(frozen=True)
 class Sizing:
     cell: int
@@ -43,11 +51,7 @@ class Sizing:
 
     def fit(self, size: Size, attachment: Attachment) -> Size:
         """Whole cells on both sides. Swapping the sides of `size` swaps those of the result."""
-        if not 0 < max(size) <= MAX_ASPECT * min(size):
-            raise InputError(
-                f"A picture of {size[0]}×{size[1]} pixels is too narrow: "
-                f"one side may be at most {MAX_ASPECT} times the other."
-            )
+        check_aspect(size)
         if attachment.long_side and attachment.long_side % self.cell:
             raise InputError(
                 f"max_long_side_pixel must be a multiple of {self.cell}, not {attachment.long_side}."
