@@ -33,7 +33,7 @@ _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 250
 # Long text is encoded in chunks, so that it uses several cores and stops once it cannot fit. No token spans
 # a letter and a following space, digit or punctuation mark, so a cut there changes no id.
-_WORD_END = re.compile(r'(?<=[^\W\d_])[\s0-9,.+/"\uff0c\u3002]')
+_WORD_END = re.compile(r'(?<=[^\W\d_])[\s,.+/"\uff0c\u3002]|(?<=[A-Za-z])[0-9]')
 _CHUNK, _LONGEST_CHUNK = 1 << 14, 1 << 18
 _BATCH = 1 << 17
 

@@ -12,7 +12,7 @@ NS = "]<]minimax[>["
 
 
 def parse(text, *arguments, **options):
-    """The reply, which must be the same whole and a character at a time. `§` stands for the namespace token."""
+    """The reply, which must be the same whole and a character at a time. `§` is the namespace token."""
     text = text.replace("§", NS)
     replies = []
     for pieces in ([text], text):
@@ -201,8 +201,25 @@ def test_a_rendered_turn_reads_back_equal(processor, reasoning, answer, typed):
 @given(
     st.lists(
         st.sampled_from(
-            '§<tool_call>|§</tool_call>|§<invoke name="f">|§</invoke>|§<a>|§</a>|§<item>|§</item>|§</b>|§|<|"| |1|x'
-            "|<mm:think>|</mm:think>".split("|")
+            [
+                "§<tool_call>",
+                "§</tool_call>",
+                '§<invoke name="f">',
+                "§</invoke>",
+                "§<a>",
+                "§</a>",
+                "§<item>",
+                "§</item>",
+                "§</b>",
+                "§",
+                "<",
+                '"',
+                " ",
+                "1",
+                "x",
+                "<mm:think>",
+                "</mm:think>",
+            ]
         ),
         max_size=14,
     ),
