@@ -81,7 +81,7 @@ class DiskCache:
         with suppress(*_DAMAGE):
             for start, parent, own, page in self._pages(keys[: slot.length]):
                 path = self._folder / f"{parent}-{own}.safetensors"
-                if path not in self._sizes:
+                if path not in self._sizes or not len(self._keys(path)):
                     self._write(path, page, self._runner.read(slot.id, start, start + len(page)))
                 paths.append(path)
             # A page is useless without those before it, so the first page counts as the most recently used.
@@ -108,6 +108,11 @@ class DiskCache:
             f"{i}.{j}": mx.contiguous(rows) for i, layer in enumerate(layers) for j, rows in enumerate(layer)
         }
         arrays["keys"] = mx.array(keys)
+        # A shorter page that this one continues is of no more use, and neither is a damaged one.
+        siblings = self._children[path.name[:32]]
+        for other in list(siblings):
+            if shared_length(known := self._keys(other), keys) == len(known):
+                self._remove(other)
         partial = self._folder / f".partial-{os.getpid()}.safetensors"
         try:
             partial.touch(mode=0o600)
@@ -115,10 +120,6 @@ class DiskCache:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-        siblings = self._children[path.name[:32]]
-        for other in list(siblings):
-            if shared_length(known := self._keys(other), keys) == len(known):
-                self._remove(other)
         self._sizes[path], siblings[path] = path.stat().st_size, keys.copy()
 
     def _keys(self, path: Path) -> np.ndarray:

@@ -67,7 +67,7 @@ def open_engine(
         plan = drafter.added_to(plan)
     machine = Machine.current()
     limits = _limits(plan, machine, options)
-    hold_memory(plan.working(limits.context))
+    hold_memory(machine.usable, plan.working(limits.context))
 
     model = Model(checkpoint.config)
     # Kernels are checked against the weights' formats before a byte of them is read.

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_minimax_m3.chat.processor import Processor
 from mlx_minimax_m3.chat.prompt import Chat, Detail, Prompt
@@ -23,7 +24,7 @@ from mlx_minimax_m3.engine.request import Backend, Job, Sampling
 from mlx_minimax_m3.engine.runner import Part, Runner
 from mlx_minimax_m3.engine.sight import Sight
 
-# A request waits for a running one that is about to compute this many more of its tokens.
+# Fewer shared tokens than this are not worth a step's wait.
 _WORTH_WAITING = 8
 # A prompt's last token gets a pass of its own when the chunk has this many rows a layer. The chunk then needs no
 # logits, and skipping its last layer saves more than the extra pass costs.
@@ -117,8 +118,7 @@ class Engine(Backend):
             if len(self._running) >= self.limits.concurrent:
                 break
             keys = reply.keys
-            coming = (shared_length(other.slot.keys, keys[:-1]) for other in self._running if other.unread)
-            if max(coming, default=0) >= self.prefixes.best(keys)[1] + _WORTH_WAITING:
+            if self._coming(keys):
                 continue
             with self._alone(reply):
                 if (slot := self.prefixes.acquire(keys)) is None:
@@ -130,6 +130,14 @@ class Engine(Backend):
                     self._disk.restore(slot)
                 reply.start(slot)
         return idle and bool(self._running)
+
+    def _coming(self, keys: np.ndarray) -> bool:
+        """Whether a running request is about to compute the same prompt, or a good part of what is left of it."""
+        shared = [shared_length(other.slot.keys, keys[:-1]) for other in self._running if other.unread > 1]
+        if not shared:
+            return False
+        known = self.prefixes.best(keys)[1]
+        return known < max(shared) >= min(known + _WORTH_WAITING, len(keys) - 1)
 
     def _advance(self) -> None:
         replies = [reply for reply in self._running if reply.suspect][:1] or list(self._running)

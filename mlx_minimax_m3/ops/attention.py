@@ -57,8 +57,8 @@ def dense_attention(queries: mx.array, kv: mx.array, start: int) -> mx.array:
         scores = (q @ keys[:, :end].swapaxes(1, 2)).reshape(heads, count, end)
         if count > 1:
             scores = scores + _hide(mx.arange(end) > mx.arange(end - count, end)[:, None])
-        out = mx.softmax(scores, axis=-1).reshape(groups, -1, end) @ values[:, :end]
-        return out.reshape(heads, count, dim).swapaxes(0, 1)
+        weights, totals = _softmax(scores.reshape(groups, -1, end), (2,))
+        return (weights @ values[:, :end] / totals).reshape(heads, count, dim).swapaxes(0, 1)
 
     return _tiled(tile, queries, heads * (start + rows)).astype(queries.dtype)
 
@@ -122,8 +122,9 @@ def sparse_attention(
         ids = chosen + first_block
         # [count, groups, top_k, heads in a group, block_size]
         scores = times_blocks(_scaled(q).reshape(count, groups, 1, -1, dim), ids, True) + _hide(hidden)
-        weights = mx.softmax(scores, axis=(2, 4)).astype(dtype)
-        return times_blocks(weights, ids + groups * per_head, False).sum(axis=2).reshape(count, heads, dim)
+        weights, totals = _softmax(scores, (2, 4))
+        out = times_blocks(weights.astype(dtype), ids + groups * per_head, False).astype(mx.float32)
+        return (out.sum(axis=2, keepdims=True) / totals).reshape(count, heads, dim)
 
     widened = 0 if pool.dtype == dtype else groups * dim // 4
     return _tiled(tile, queries, (heads + widened) * top_k * block_size).astype(queries.dtype)
@@ -151,7 +152,13 @@ def _compute_dtype(queries: mx.array) -> mx.Dtype:
 
 
 def _scaled(q: mx.array) -> mx.array:
-    return q.astype(_compute_dtype(q)) * q.shape[-1] ** -0.5
+    return (q.astype(mx.float32) * (_LOG2_E * q.shape[-1] ** -0.5)).astype(_compute_dtype(q))
+
+
+def _softmax(scores: mx.array, axes: tuple[int, ...]) -> tuple[mx.array, mx.array]:
+    """Weights, and the totals to divide by. In base 2, which MLX computes three times as fast on a CPU."""
+    weights = mx.power(2.0, scores - mx.stop_gradient(scores.max(axis=axes, keepdims=True)))
+    return weights, weights.sum(axis=axes, keepdims=True)
 
 
 def _hide(hidden: mx.array) -> mx.array:

@@ -1,0 +1,65 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm import sample_utils
+
+from mlx_minimax_m3.engine.request import Sampling
+from mlx_minimax_m3.engine.sampling import Sampler, truncate
+from mlx_minimax_m3.errors import InputError
+
+LOGITS = mx.array(np.random.default_rng(0).standard_normal((5, 200), np.float32) * 2)
+LOGPROBS = LOGITS - mx.logsumexp(LOGITS, axis=-1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("top_p", 0.95), ("top_p", 0.3), ("top_k", 1), ("top_k", 17), ("min_p", 0.1)]
+)
+def test_truncation_keeps_what_mlx_lm_keeps(name, value):
+    with mx.stream(mx.cpu):
+        theirs = getattr(sample_utils, f"apply_{name}")(LOGPROBS, value)
+    ours = truncate(LOGITS, Sampling(**{"top_p": 1.0, name: value}))
+    assert mx.array_equal(mx.isinf(ours), mx.isinf(theirs))
+
+
+@pytest.mark.parametrize("settings", [{"top_p": 0.0}, {"min_p": 1.0}, {"temperature": 1e-30}])
+def test_extreme_settings_give_the_likeliest_token(settings):
+    tokens = Sampler(Sampling(**settings), [], None)(LOGITS, [0] * 4).tokens
+    assert tokens.tolist() == LOGITS.argmax(-1).tolist()
+
+
+def test_tokens_follow_the_tempered_distribution():
+    probabilities, rows = np.array([0.5, 0.3, 0.15, 0.05]), 3000
+    logits = mx.broadcast_to(mx.log(mx.array(probabilities)), (rows, 4))
+    tokens = Sampler(Sampling(temperature=0.5, top_p=0.98, seed=3), [], None)(logits).tokens
+    expected = probabilities**2 * [1, 1, 1, 0]
+    np.testing.assert_allclose(np.bincount(tokens, minlength=4) / rows, expected / expected.sum(), atol=0.02)
+    assert 3 not in tokens.tolist()
+
+
+def test_penalties_follow_their_definitions():
+    prompt, logits = [0, 1, 2], np.array([3.0, 2.9, 2.0, 1.9, -0.2, 1.0], np.float32)
+    settings = {"presence_penalty": 0.3, "frequency_penalty": 0.37, "repetition_penalty": 1.6}
+    sampler = Sampler(Sampling(0, repetition_context_size=2, logit_bias={5: 0.45}, **settings), prompt, None)
+    written = []
+    for _ in range(30):
+        scores, counts = logits + 0.45 * (np.arange(6) == 5), np.bincount(np.array(written, int), minlength=6)
+        recent = (prompt + written)[-2:]
+        scores[recent] = np.where(scores < 0, scores * 1.6, scores / 1.6)[recent]
+        written.append(int(np.argmax(scores - 0.3 * (counts > 0) - 0.37 * counts)))
+    assert sampler(mx.array([logits.tolist()] * 8), written[:7]).tokens.tolist() == written[:8]
+    for token in written:
+        assert sampler(mx.array(logits)[None]).tokens.item() == token
+        sampler.observe(token)
+    assert len(set(written)) == 5
+
+
+def test_logprobs_are_the_models_own():
+    sampled = Sampler(Sampling(temperature=0.3, logit_bias={7: 100}), [], 3)(LOGITS[:1])
+    assert sampled.ids[0, 0] == 7 and set(sampled.ids[0, 1:].tolist()) == set(np.argsort(LOGITS[0])[-3:])
+    np.testing.assert_allclose(sampled.logprobs[0], LOGPROBS[0][sampled.ids[0]], atol=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 5}, {"top_p": float("nan")}, {"logit_bias": {1: 101}}])
+def test_settings_out_of_range_are_named(settings):
+    with pytest.raises(InputError, match=next(iter(settings))):
+        Sampling(**settings)

@@ -1,0 +1,180 @@
+import os
+import signal
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from PIL import Image
+
+from mlx_minimax_m3.chat.events import Finish, Progress
+from mlx_minimax_m3.chat.prompt import Chat, Prompt
+from mlx_minimax_m3.engine.request import Sampling
+from mlx_minimax_m3.engine.scheduler import Engine, Limits
+from mlx_minimax_m3.errors import ContextError, InputError, M3Error
+from tests.support.engine import Run, assert_plain, drain, random_prompt, request, run, run_all
+
+
+def about(engine, *colours):
+    parts = [{"type": "image", "image": Image.new("RGB", (112, 84), colour)} for colour in colours]
+    return engine.prepare(Chat([{"role": "user", "content": [*parts, {"type": "text", "text": "What?"}]}]))
+
+
+@pytest.mark.parametrize("kv_bits", [None, 8, 4])
+def test_concurrent_requests_get_the_plain_answer(make_engine, kv_bits):
+    engine = make_engine(prefill_step=23, kv_bits=kv_bits)
+    prompts = [random_prompt(length, length) for length in (1, 30, 71, 72, 150)]
+    runs = [Run(engine, request(prompt, 12)) for prompt in [*prompts, about(engine, "red", "blue")]]
+    for _ in range(6):
+        engine.step()
+    runs.append(Run(engine, request(about(engine, "green"))))
+    drain(engine)
+    for each in runs:
+        assert_plain(engine.runner.model, each, kv_bits)
+
+
+def test_a_seeded_request_ignores_its_neighbours(engine):
+    def seeded(seed):
+        return request(random_prompt(50), 16, Sampling(seed=seed))
+
+    alone = run(engine, seeded(-(2**63))).tokens
+    _, together, other = run_all(engine, [request(random_prompt(9)), seeded(-(2**63)), seeded(1)])
+    assert together.tokens == alone != other.tokens
+
+
+def test_a_long_prompt_does_not_stall_a_stream(engine):
+    writing = Run(engine, request(random_prompt(5), 40))
+    for _ in range(3):
+        engine.step()
+    before, long = len(writing.tokens), Run(engine, request(random_prompt(480, 1)))
+    short = Run(engine, request(random_prompt(10, 2), 1))
+    for _ in range(5):
+        engine.step()
+    assert len(writing.tokens) >= before + 5 and short.tokens and not long.tokens
+    drain(engine)
+    done = [event.done for event in long.events if isinstance(event, Progress)]
+    assert done == sorted(done) and (done[0], done[-1]) == (0, 480) and len(done) > 10
+
+
+def test_a_shared_prompt_is_computed_once(engine):
+    runs = run_all(engine, [request(random_prompt(100))] * 4)
+    assert [each.usage.cached_tokens for each in runs] == [0, 99, 99, 99]
+    for each in runs:
+        assert_plain(engine.runner.model, each)
+
+
+def test_decoding_launches_a_pass_before_it_reads_the_last_token(engine, monkeypatch):
+    forward, tokens_at_launch = engine.runner.forward, []
+    job = Run(engine, request(random_prompt(5), 6))
+    monkeypatch.setattr(
+        engine.runner, "forward", lambda *args: tokens_at_launch.append(len(job.tokens)) or forward(*args)
+    )
+    drain(engine)
+    assert tokens_at_launch == [0, 1, 1, 2, 3, 4]
+
+
+def test_cancelling_stops_within_a_step_and_keeps_the_prefix(engine):
+    first = Run(engine, request(random_prompt(300)))
+    for _ in range(3):
+        engine.step()
+    first.job.cancelled, seen = True, len(first.events)
+    assert not engine.step() and len(first.events) == seen
+    retry = run(engine, first.job.request)
+    assert retry.usage.cached_tokens == 96
+    assert_plain(engine.runner.model, retry)
+
+
+def test_ctrl_c_waits_for_the_step_and_the_engine_goes_on(engine, monkeypatch):
+    forward = engine.runner.forward
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            engine.runner, "forward", lambda *args: os.kill(os.getpid(), signal.SIGINT) or forward(*args)
+        )
+        list(engine.stream(request(random_prompt(100))))
+    again = run(engine, request(random_prompt(100)))
+    assert again.usage.cached_tokens == 48
+    assert_plain(engine.runner.model, again)
+
+
+def test_a_failing_pass_ends_only_the_guilty_request(engine, monkeypatch):
+    forward = engine.runner.forward
+
+    def fragile(embeddings, parts):
+        if any(part.start + part.rows > 204 for part in parts):
+            raise RuntimeError("resource limit")
+        return forward(embeddings, parts)
+
+    monkeypatch.setattr(engine.runner, "forward", fragile)
+    before, guilty, after = run_all(engine, [request(random_prompt(n, n), 25) for n in (20, 200, 40)])
+    assert isinstance(guilty.events[-1], RuntimeError) and len(guilty.tokens) == 5
+    for each in (before, after, run(engine, request(random_prompt(50)))):
+        assert_plain(engine.runner.model, each)
+    assert len(engine.runner.caches) == len(engine.prefixes.kept)
+
+
+def test_output_that_is_not_a_number_is_an_error(engine):
+    engine.runner.model.layers[1].self_attn.o_proj.weight[0, 0] = mx.nan
+    with pytest.raises(M3Error, match="not a number"):
+        list(engine.stream(request(random_prompt(5))))
+
+
+def test_requests_wait_or_yield_when_memory_is_short(engine, monkeypatch):
+    monkeypatch.setattr("mlx_minimax_m3.model.cache._MIN_GROWTH", 16)
+    small = Engine(engine.runner, engine.processor, Limits(context=64, cache=64, kept=64, chunk=256))
+    unending = Sampling(temperature=0, logit_bias=dict.fromkeys(engine.processor.stop_ids, -100))
+    requests = [request(random_prompt(8, seed), 40, unending) for seed in range(3)]
+    runs, most = [Run(small, each) for each in requests], 0
+    while small.step():
+        most = max(most, sum(cache[0].capacity for cache in engine.runner.caches.values()))
+    assert most == 64
+    assert [each.usage.completion_tokens for each in runs] == [40] * 3
+    assert runs[1].tokens == run(Engine(engine.runner, engine.processor, engine.limits), requests[1]).tokens
+
+
+def test_a_reply_ends_with_the_context(make_engine):
+    finish = run(make_engine(context=40), request(random_prompt(36), 524_288)).events[-1]
+    assert (finish.reason, finish.usage.completion_tokens) == ("length", 4)
+
+
+def test_stop_tokens_and_stop_strings(engine):
+    (stop,) = engine.processor.stop_ids
+    ended = run(engine, request(random_prompt(5), sampling=Sampling(logit_bias={stop: 100})))
+    assert (ended.tokens, ended.text, ended.events[-1].reason) == ([stop], "", "stop")
+    (letter,) = engine.prepare("a").tokens
+    cut = run(engine, request(random_prompt(5), sampling=Sampling(logit_bias={letter: 100}), stop=["aaa"]))
+    assert (cut.text, cut.events[-1]) == ("", Finish("stop", cut.usage, "aaa")) and len(cut.tokens) == 3
+
+
+@pytest.mark.parametrize(
+    ("bad", "error"),
+    [
+        (request(Prompt([])), InputError),
+        (request(Prompt([512])), InputError),
+        (request(Prompt([1]), sampling=Sampling(logit_bias={-1: 1})), InputError),
+        (request(Prompt([1] * 32768)), ContextError),
+    ],
+)
+def test_a_bad_request_is_refused_when_it_is_added(engine, bad, error):
+    assert [type(event) for event in Run(engine, bad).events] == [error]
+
+
+def test_a_picture_is_encoded_once_and_keys_the_cache(engine, monkeypatch):
+    model, encoded = engine.runner.model, []
+    see = model.see
+    with monkeypatch.context() as patch:
+        patch.setattr(type(model), "see", lambda _, media: encoded.extend(media) or see(media))
+        runs = [run(engine, request(about(engine, *c))) for c in (["red"], ["blue"], ["blue", "red", "red"])]
+    assert len(encoded) == 2
+    assert runs[1].usage.cached_tokens == runs[1].job.request.prompt.media[0].slots[0]
+    assert not np.allclose(runs[0].logprobs, runs[1].logprobs)
+    for each in runs:
+        assert_plain(model, each)
+
+
+def test_idle_memory_stays_flat_as_prompts_grow(make_engine):
+    engine, held = make_engine(prompt_cache=0), []
+    for length in (50, 100, 200, 400):
+        run(engine, request(random_prompt(length, length), 2))
+        mx.synchronize()
+        engine.step()
+        held.append(mx.get_active_memory() + mx.get_cache_memory())
+    assert max(held) - held[0] < 100_000
