@@ -59,6 +59,10 @@ class Matrix(nn.Module):
             y = wide @ self.weight.T
         if self.factor is not None:
             y = y * self.factor
+        return self.adapt(x, y)
+
+    def adapt(self, x: mx.array, y: mx.array) -> mx.array:
+        """`y`, the product of `x` and the weights, with any adapter's share added."""
         if self.lora_scale and self.lora_a is not None and self.lora_b is not None:
             y = y + self.lora_scale * (x @ self.lora_a @ self.lora_b)
         return y.astype(x.dtype)
