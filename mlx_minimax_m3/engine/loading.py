@@ -46,7 +46,7 @@ def open_backend(
         return open_engine(folder, options, notify=notify, progress=progress)
     from mlx_minimax_m3.engine.other_families import open_other_family
 
-    return open_other_family(folder, options)
+    return open_other_family(folder, options, name=_name(folder), notify=notify)
 
 
 def open_engine(

@@ -1,5 +1,3 @@
-import json
-
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -161,8 +159,8 @@ def test_dspark_guesses_what_a_numpy_drafter_guesses(with_drafter):
 
 def test_dspark_binds_to_the_real_header(reference_data):
     release = reference_data / "MiniMax-M3.1-Flash"
-    header = json.loads((release / "dspark/safetensors_header.json").read_bytes())
-    tensors = locate(header, release / "absent", 0)
+    header = (release / "dspark/safetensors_header.json").read_bytes()
+    tensors = locate(header, release / "absent", 2**32)
     bound = BoundDrafter.of(DrafterConfig.read(release / "dspark"), tensors, Config.read(release).text)
     used = [tensor for stored in bound.binding.matrices.values() for tensor in stored.tensors()]
     assert len(used) + len(bound.binding.arrays) == 97

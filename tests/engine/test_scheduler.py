@@ -123,9 +123,10 @@ def test_requests_wait_or_yield_when_memory_is_short(engine, monkeypatch):
     unending = Sampling(temperature=0, logit_bias=dict.fromkeys(engine.processor.stop_ids, -100))
     requests = [request(random_prompt(8, seed), 40, unending) for seed in range(3)]
     runs, most = [Run(small, each) for each in requests], 0
-    while small.step():
+    while small.step() and len(runs[0].tokens) < 39:
         most = max(most, sum(cache[0].capacity for cache in engine.runner.caches.values()))
-    assert most == 64
+    assert most <= 64 and 0 < len(runs[1].tokens) < 20 and not runs[2].events
+    drain(small)
     assert [each.usage.completion_tokens for each in runs] == [40] * 3
     assert runs[1].tokens == run(Engine(engine.runner, engine.processor, engine.limits), requests[1]).tokens
 
