@@ -1,0 +1,85 @@
+"""How a Matrix reaches a kernel: its form, which is fixed at compile time, and its buffers (metal/weights.h)."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_minimax_m3.ops.kernels.launch import require
+from mlx_minimax_m3.ops.matrix import Matrix, Quant
+
+OUTPUTS = 4
+"""Rows of a matrix that one SIMD group multiplies."""
+_RUN = 16
+_PARTS = ("weight", "scales", "biases", "factor")
+
+
+class Form(NamedTuple):
+    """All about a matrix, or each matrix of a stack, but its values."""
+
+    quant: Quant | None
+    rows: int
+    columns: int
+    factors: int
+    parts: tuple[tuple[str, mx.Dtype], ...]
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Form":
+        parts = tuple((part, matrix[part].dtype) for part in _PARTS if part in matrix)
+        rows, columns = matrix.shape[-2:]
+        return cls(
+            matrix.quant, rows, columns, matrix["factor"].shape[-1] if "factor" in matrix else 0, parts
+        )
+
+    @property
+    def label(self) -> str:
+        if not self.quant:
+            return "unquantised"
+        return f"{self.quant.bits}-bit" if self.quant.mode == "affine" else self.quant.mode.upper()
+
+
+# Each distinct form has a number, which is far cheaper to hash at every launch.
+FORMS: list[Form] = []
+
+
+def gather(matrices: Iterable[Matrix], inputs: list[mx.array]) -> tuple[int, ...]:
+    """Add the matrices' buffers to `inputs`, and return their places in FORMS."""
+    numbers = []
+    for matrix in matrices:
+        # This runs a dozen times a layer, and a Module is a dict whose attributes are slow.
+        weight = matrix["weight"]
+        known = matrix.__dict__.get("_form")
+        if (
+            known is None
+            or known[0] != weight.shape
+            or known[1] != len(matrix)
+            or known[2] is not matrix.quant
+        ):
+            known = matrix.__dict__["_form"] = (weight.shape, len(matrix), matrix.quant, *_learn(matrix))
+        numbers.append(known[3])
+        inputs += map(matrix.__getitem__, known[4])
+    return tuple(numbers)
+
+
+def _learn(matrix: Matrix) -> tuple[int, list[str]]:
+    form = Form.of(matrix)
+    if form not in FORMS:
+        FORMS.append(form)
+    return FORMS.index(form), [part for part, _ in form.parts]
+
+
+def declare(forms: Mapping[str, Form]) -> tuple[str, dict[str, mx.Dtype]]:
+    """The source that lets a kernel write MATRIX(name) for each, and the inputs that it then needs."""
+    source, inputs = "", {}
+    for name, form in forms.items():
+        group, bits, mode = form.quant or (_RUN, 0, "plain")
+        require(form.rows % OUTPUTS == 0, f"a matrix's {form.rows} rows are not a multiple of {OUTPUTS}")
+        require(form.columns % 32 == 0, f"a matrix's {form.columns} columns are not a multiple of 32")
+        require(group % _RUN == 0 and bits != 1, f"it does not read {bits}-bit groups of {group}")
+        numbers = f"{bits}, {group}, {form.rows}, {form.columns}, {form.factors}"
+        source += f"typedef Form<MODE_{mode.upper()}, {numbers}> {name}_form;\n"
+        inputs |= {f"{name}_{part}": dtype for part, dtype in form.parts}
+        source += "".join(
+            f"const int {name}_{part} = 0;\n" for part in _PARTS if part not in dict(form.parts)
+        )
+    return source, inputs

@@ -1,0 +1,107 @@
+"""This machine's verdict on each kernel, from the data folder or else from a subprocess.
+
+A subprocess, because a kernel that Apple's compiler or GPU dislikes may abort or hang the process that runs it.
+"""
+
+import json
+import pickle
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_minimax_m3.home import data_folder
+from mlx_minimax_m3.ops.kernels.launch import digest
+from mlx_minimax_m3.ops.trials import Trial
+
+# -P keeps files in the user's working folder from standing in for modules.
+COMMAND = [sys.executable, "-P", "-m", "mlx_minimax_m3.ops.probe"]
+# Seconds for one subprocess, and after which no other starts.
+PROCESS_LIMIT, TOTAL_LIMIT = 60.0, 300.0
+
+
+class Timing(NamedTuple):
+    rows: int
+    variant: str
+    kernel: float
+    """Seconds for one call."""
+    reference: float
+
+
+class Verdict(NamedTuple):
+    """A kernel that was right has timings. Otherwise it has a reason."""
+
+    timings: Sequence[Timing] = ()
+    failure: str = ""
+    declined: str = ""
+
+    @classmethod
+    def parse(cls, line: str | bytes) -> "Verdict":
+        timings, failure, declined = json.loads(line)
+        return cls([Timing(*timing) for timing in timings], failure, declined)
+
+
+def chip() -> str:
+    return str(mx.device_info().get("device_name") or platform.machine())
+
+
+def verdicts_for(
+    trials: Sequence[Trial], notify: Callable[[str], None], recheck: bool = False
+) -> list[Verdict]:
+    setting = digest(_sources(), chip(), platform.mac_ver()[0], mx.__version__)  # type: ignore[attr-defined]
+    paths = {trial: data_folder() / "kernels" / f"{digest(setting, trial)}.json" for trial in trials}
+    known = {} if recheck else {trial: verdict for trial in trials if (verdict := _recall(paths[trial]))}
+    if missing := [trial for trial in trials if trial not in known]:
+        notify("Checking and timing the Metal kernels on this Mac. The result is kept for next time.")
+    for trial, verdict in _probe(missing):
+        known[trial] = verdict
+        # A folder that cannot be written costs only a check at each start.
+        with suppress(OSError):
+            paths[trial].parent.mkdir(parents=True, exist_ok=True)
+            paths[trial].write_text(json.dumps(verdict))
+    return [
+        known.get(trial, Verdict(failure="the check ran out of time before its turn")) for trial in trials
+    ]
+
+
+def _recall(path: Path) -> Verdict | None:
+    try:
+        return Verdict.parse(path.read_bytes())
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _sources() -> list[bytes]:
+    """All that a verdict depends on: kernels, their launches, their references and the check itself."""
+    folders = [files(f"mlx_minimax_m3.{name}") for name in ("metal", "ops", "ops.kernels")]
+    found = [
+        file for folder in folders for file in folder.iterdir() if file.name.endswith((".py", ".h", ".metal"))
+    ]
+    return [file.read_bytes() for file in sorted(found, key=str)]
+
+
+def _probe(trials: list[Trial]) -> Iterator[tuple[Trial, Verdict]]:
+    """A subprocess that stops early is followed by another for the trials that are left."""
+    deadline = time.monotonic() + TOTAL_LIMIT
+    while trials and time.monotonic() < deadline:
+        try:
+            done = subprocess.run(
+                COMMAND, input=pickle.dumps(trials), capture_output=True, timeout=PROCESS_LIMIT
+            )
+            output = done.stdout
+            last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            failure = f"its check ended with status {done.returncode}: {last_words[:200]}".rstrip(": ")
+        except subprocess.TimeoutExpired as expired:
+            output, failure = expired.stdout or b"", f"its check took over {PROCESS_LIMIT:.0f} s"
+        verdicts = [Verdict.parse(line) for line in output.split(b"\n")[:-1] if line.startswith(b"[[")]
+        # A trial is blamed only when it came first, and so had a fresh process and the whole limit.
+        verdicts = verdicts or [Verdict(failure=failure)]
+        yield from zip(trials, verdicts, strict=False)
+        trials = trials[len(verdicts) :]
