@@ -15,6 +15,7 @@ from mlx_minimax_m3.config import Json
 from mlx_minimax_m3.engine.device import size_command_buffers
 from mlx_minimax_m3.engine.loading import open_engine
 from mlx_minimax_m3.engine.options import Options
+from mlx_minimax_m3.engine.ranks import join
 from mlx_minimax_m3.engine.request import Request, Sampling
 from mlx_minimax_m3.engine.scheduler import Engine
 from mlx_minimax_m3.errors import InputError
@@ -26,6 +27,7 @@ _log = logging.getLogger(__name__)
 def load(path: str | Path | None = None, **options: Any) -> tuple[Model, Processor]:
     """Load a folder or hub id, or else the default model. Keywords are the fields of `Options`."""
     size_command_buffers()
+    join()
     settings = Options(**options)
     engine = open_engine(find_model(path, _log.warning), settings)
     # The engine rides on a shallow copy. On the model itself it would form a cycle, and `del model` would

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from mlx_minimax_m3.chat.processor import Processor
 from mlx_minimax_m3.checkpoint.binding import Checkpoint
@@ -19,9 +20,11 @@ from mlx_minimax_m3.engine.disk_cache import DiskCache, identify
 from mlx_minimax_m3.engine.drafting import Lookup
 from mlx_minimax_m3.engine.dspark import DSparkDrafter, DSparkRunner
 from mlx_minimax_m3.engine.options import Options
+from mlx_minimax_m3.engine.ranks import join
 from mlx_minimax_m3.engine.request import Backend
 from mlx_minimax_m3.engine.runner import Runner
 from mlx_minimax_m3.engine.scheduler import Engine, Limits
+from mlx_minimax_m3.engine.sharing import Member
 from mlx_minimax_m3.errors import InputError
 from mlx_minimax_m3.model.model import Model
 from mlx_minimax_m3.ops.choice import prepare_kernels
@@ -41,8 +44,9 @@ def open_backend(
 ) -> Backend:
     """Load a model of any family."""
     size_command_buffers()
+    ranks = join()
     folder = find_model(source, notify)
-    if is_m3(read_json(folder / "config.json")):
+    if ranks or is_m3(read_json(folder / "config.json")):
         return open_engine(folder, options, notify=notify, progress=progress)
     from mlx_minimax_m3.engine.other_families import open_other_family
 
@@ -61,6 +65,9 @@ def open_engine(
     checkpoint.require_loadable()
     _check_kv_bits(checkpoint.config.text, options.kv_bits)
     processor = Processor(folder, checkpoint.config)
+    member = Member(ranks, checkpoint, options, notify) if (ranks := join()) else None
+    if member:
+        checkpoint = member.checkpoint
     plan = MemoryPlan.of(checkpoint, options.kv_bits, options.prefill_step)
     drafter = BoundDrafter.open(checkpoint) if options.draft == "dspark" else None
     if drafter:
@@ -69,7 +76,7 @@ def open_engine(
     limits = _limits(plan, machine, options)
     hold_memory(machine.usable, plan.working(limits.context))
 
-    model = Model(checkpoint.config)
+    model = member.model if member else Model(checkpoint.config)
     # Kernels are checked against the weights' formats before a byte of them is read.
     fill(model, checkpoint, read=read_nothing)
     for line in prepare_kernels(checkpoint.config.text, model.dtype, model.layers, options.kv_bits, notify):
@@ -79,9 +86,11 @@ def open_engine(
     runner = (
         DSparkRunner(model, options.kv_bits, drafter.load()) if drafter else Runner(model, options.kv_bits)
     )
+    if member:
+        runner, limits = member.start(runner, limits)
     disk = options.cache_dir and DiskCache(options.cache_dir, runner, identify(folder, options))
-    if isinstance(runner, DSparkRunner):
-        make_drafter: Callable | None = partial(DSparkDrafter, runner)
+    if drafter:
+        make_drafter: Callable | None = partial(DSparkDrafter, cast(DSparkRunner, runner))
     else:
         make_drafter = None if options.draft == "off" else Lookup
     name = "demo" if folder == DEMO else _name(folder)

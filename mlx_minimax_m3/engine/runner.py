@@ -1,6 +1,7 @@
 """The model and the caches of its sequences. The scheduler names caches by number and never touches them."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -18,6 +19,11 @@ class Part(NamedTuple):
     rows: int
     scored: int
     """How many of its last rows need logits."""
+
+
+def scored_rows(parts: Sequence[Part]) -> list[int]:
+    ends = accumulate(part.rows for part in parts)
+    return [row for part, end in zip(parts, ends, strict=True) for row in range(end - part.scored, end)]
 
 
 class Runner:
@@ -57,20 +63,29 @@ class Runner:
 
     def forward(self, embeddings: mx.array, parts: Sequence[Part]) -> mx.array | None:
         """Start a pass over `embeddings` [rows, hidden]. Returns the logits of the scored rows, if there are any."""
-        caches = [self.caches[part.slot] for part in parts]
-        scored, end = [], 0
-        for part, cache in zip(parts, caches, strict=True):
-            for layer in cache:
-                layer.offset = part.start
-            end += part.rows
-            scored += range(end - part.scored, end)
-        states = self.run(embeddings, [part.rows for part in parts], caches)
-        logits = None
-        if scored:
-            logits = self.model.logits(states if len(scored) == end else states[mx.array(scored)])
-        # With no logits to compute, the last layer stops once its keys and values are stored.
-        mx.async_eval(logits, [layer.state for cache in caches for layer in cache])
+        logits = self.build(embeddings, parts)
+        self.launch(logits, parts)
         return logits
+
+    def build(self, embeddings: mx.array, parts: Sequence[Part]) -> mx.array | None:
+        states = self.run(embeddings, [part.rows for part in parts], self.caches_for(parts))
+        if not (scored := scored_rows(parts)):
+            return None
+        return self.model.logits(states if len(scored) == len(states) else states[mx.array(scored)])
+
+    def launch(self, output: mx.array | None, parts: Sequence[Part]) -> None:
+        # With no output to compute, the last layer stops once its keys and values are stored.
+        mx.async_eval(output, [layer.state for part in parts for layer in self.caches[part.slot]])
+
+    def caches_for(self, parts: Sequence[Part]) -> list[Cache]:
+        """Each part's cache, wound back to its start."""
+        for part in parts:
+            for layer in self.caches[part.slot]:
+                layer.offset = part.start
+        return [self.caches[part.slot] for part in parts]
+
+    def close(self) -> None:
+        """With several ranks, dismiss the others."""
 
     def run(self, embeddings: mx.array, lengths: Sequence[int], caches: Sequence[Cache]) -> mx.array:
         return self.model.text(embeddings, lengths, caches).states

@@ -110,6 +110,7 @@ class Engine(Backend):
             reply.job.cancelled = True
         self._retire()
         mx.synchronize()
+        self.runner.close()
 
     def _admit(self) -> bool:
         """Start waiting requests in order, while memory lasts. True if one started with none running."""
