@@ -55,6 +55,8 @@ def report(error: Exception) -> None:
     message = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if rank := launch_rank():
+        message = f"Rank {rank}: {message}"
     click.echo(click.style("Error: ", fg="red", bold=True) + printable(message), file=sys.stderr)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -140,7 +140,7 @@ def sampling_options(command: Command) -> Command:
     return _decorate(run, _SAMPLING)
 
 
-def _decorate(command: Command, options: list[Callable[[Command], Command]]) -> Command:
+def _decorate(command: Command, options: Sequence[Command]) -> Command:
     for option in reversed(options):
         command = option(command)
     return command

@@ -17,9 +17,10 @@ def read_piped() -> str:
     """All of standard input, however slowly it comes."""
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    if sys.stdin is sys.__stdin__ and not _ready(_PATIENCE_SECONDS):
+    source = sys.stdin.buffer
+    if not source.seekable() and not _ready(_PATIENCE_SECONDS):
         notify("Waiting for standard input. If none is coming, add </dev/null to the command.")
-    return _text(sys.stdin.buffer.read(MAX_BYTES + 1))
+    return _text(source.read(MAX_BYTES + 1))
 
 
 def read_relayed() -> str:

@@ -71,7 +71,7 @@ class ReplyView:
             last = text or last
             write(text)
 
-        self._ending.callback(lambda: last.endswith("\n") or write("\n"))
+        self._ending.callback(lambda: write("" if last.endswith("\n") else "\n"))
         return remember
 
 

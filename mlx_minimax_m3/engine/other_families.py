@@ -56,7 +56,7 @@ def open_other_family(
     if importlib.util.find_spec("mlx_vlm") is None:
         raise CheckpointError(
             f"This is a {family} model, and other families than MiniMax-M3 need an extra: "
-            "pip install 'mlx-minimax-m3[vlm]'"
+            "uv sync --extra vlm, or pip install 'mlx-minimax-m3[vlm]'"
         )
     fields = ("detail", "adapter", "kv_bits", "expert_cache", "prompt_cache", "cache_dir", "parallel")
     given = {f"--{key.replace('_', '-')}": getattr(options, key) is not None for key in fields}
@@ -255,7 +255,9 @@ class OtherFamily(Backend):
             for result in results:
                 usage.prompt_seconds = usage.prompt_seconds or time.perf_counter() - started
                 usage.cached_tokens, usage.completion_tokens = result.cached_tokens, result.generation_tokens
-                events = parser.feed(result.text)
+                # After `Assistant:` a model writes the space that the template would add on replay.
+                opens = result.generation_tokens == 1 and prompt.opening != "raw"
+                events = parser.feed(result.text.removeprefix(" ") if opens else result.text)
                 if any(isinstance(event, Reasoning) for event in events):
                     usage.reasoning_tokens = result.generation_tokens
                 yield events
