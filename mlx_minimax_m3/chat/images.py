@@ -50,6 +50,8 @@ def check_image(source: Source) -> None:
 def image_size(source: Source) -> Size:
     """The size as stored, before any rotation, from the header alone."""
     with _opened(source) as image:
+        if image is source:
+            image.load()  # Now, before several threads can try at once.
         return image.size
 
 

@@ -97,8 +97,8 @@ def _packets(stream: av.VideoStream) -> Iterator[av.Packet]:
 def _decode(stream: av.VideoStream, packet: av.Packet | None) -> list[av.VideoFrame]:
     try:
         return stream.codec_context.decode(packet)
-    except av.InvalidDataError:
-        return []
+    except av.FFmpegError:
+        return []  # The caller notices which frames are missing.
 
 
 def _to_pixels(frame: av.VideoFrame, size: Size, reformatter: VideoReformatter) -> np.ndarray:

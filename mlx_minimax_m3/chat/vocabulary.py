@@ -128,11 +128,12 @@ class Vocabulary:
             if isinstance(piece, int):
                 yield index, piece
                 continue
-            for place, part in enumerate(added.split(piece)):
-                if place % 2:
-                    yield index, self.added[part]
-                else:
-                    yield from ((index, chunk) for chunk in _chunks(part))
+            start = 0
+            for match in added.finditer(piece):
+                yield from ((index, chunk) for chunk in _chunks(piece[start : match.start()]))
+                yield index, self.added[match[0]]
+                start = match.end()
+            yield from ((index, chunk) for chunk in _chunks(piece[start:]))
 
     def _encode_all(self, texts: set[str]) -> dict[str, Sequence[int]]:
         known: dict[str, Sequence[int]] = {t: ids for t in texts if (ids := self._recent.get(t)) is not None}

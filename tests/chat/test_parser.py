@@ -197,31 +197,13 @@ def test_a_rendered_turn_reads_back_equal(processor, reasoning, answer, typed):
     assert reader.reasoning_tokens == (tokens.index(processor.markers.think_close) + 1 if reasoning else 0)
 
 
+TAGS = ["tool_call", "/tool_call", 'invoke name="f"', "/invoke", "a", "/a", "item", "/item", "/b"]
+
+
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(
     st.lists(
-        st.sampled_from(
-            [
-                "§<tool_call>",
-                "§</tool_call>",
-                '§<invoke name="f">',
-                "§</invoke>",
-                "§<a>",
-                "§</a>",
-                "§<item>",
-                "§</item>",
-                "§</b>",
-                "§",
-                "<",
-                '"',
-                " ",
-                "1",
-                "x",
-                "<mm:think>",
-                "</mm:think>",
-            ]
-        ),
-        max_size=14,
+        st.sampled_from([*(f"§<{tag}>" for tag in TAGS), *'§<" 1x', "<mm:think>", "</mm:think>"]), max_size=14
     ),
     st.sampled_from([{}, {"type": "string"}, {"type": "array"}, {"type": "object"}, {"type": "integer"}]),
 )
