@@ -104,7 +104,7 @@ def _converse(conversation: "Conversation", attachments: "list[Json]", *, keyboa
     from mlx_minimax_m3.cli.interactive import COMMANDS, Interactive
 
     leave = "Ctrl-D" if keyboard else "/exit"
-    notify(f"{conversation.backend.name}. /help lists the commands, and {leave} leaves.")
+    notify(f"Chatting with {conversation.backend.name}. /help lists the commands, and {leave} leaves.")
     if attachments:
         notify("The attached files go with your first message.")
     usages = {name: usage for name, (usage, _) in COMMANDS.items()}

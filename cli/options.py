@@ -42,7 +42,11 @@ _ENGINE = [
         metavar="TOKENS",
         help="The longest conversation. Default: the most that fits.",
     ),
-    click.option("--detail", type=click.Choice(["low", "default", "high"]), help="How sharp pictures stay."),
+    click.option(
+        "--detail",
+        type=click.Choice(["low", "default", "high", "checkpoint"]),
+        help="How sharp pictures stay.",
+    ),
     click.option(
         "--adapter",
         "--adapter-path",

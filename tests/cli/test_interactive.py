@@ -12,6 +12,7 @@ from mlx_minimax_m3.engine.loading import open_backend
 from mlx_minimax_m3.engine.request import Sampling
 from mlx_minimax_m3.model.model import Model
 from tests.support.checkpoints import write_checkpoint
+from tests.support.clips import numbered_frames, write_clip
 
 
 @pytest.fixture
@@ -118,6 +119,13 @@ def test_a_picture_dragged_alone_waits_for_the_question(model, enter, picture):
     assert enter(str(picture("cat.png"))) == "Attached cat.png.\n"
     enter("What?")
     assert [part["type"] for part in model.chats[0].messages[0]["content"]] == ["image", "text"]
+
+
+def test_clips_are_attached_by_command_or_by_dragging(model, enter, picture, tmp_path):
+    clip = tmp_path / "my clip.mp4"
+    write_clip(clip, numbered_frames(3))
+    enter("/video my clip.mp4", f"'{clip}' Compare.")
+    assert model.chats[0].messages[0]["content"][:-1] == [{"type": "video", "video": clip}] * 2
 
 
 def test_help_and_unknown_commands(model, enter):

@@ -4,10 +4,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from click.testing import CliRunner
 
+from mlx_minimax_m3.chat.prompt import Detail, Effort, Thinking
 from mlx_minimax_m3.cli import piped
 from mlx_minimax_m3.cli.main import COMMANDS, main
 from mlx_minimax_m3.engine.options import Options
@@ -128,6 +130,15 @@ def test_mlx_launch_never_closes_standard_input(arguments, sent, answer):
     with start(*arguments, MLX_RANK="0") as process:
         print(sent, end="", file=process.stdin, flush=True)
         assert (process.wait(60), process.stdout.read()) == (0, answer)
+
+
+@pytest.mark.parametrize(
+    ("option", "values"), [("detail", Detail), ("effort", Effort), ("thinking", Thinking)]
+)
+def test_every_value_of_a_setting_can_be_typed(model, option, values):
+    for value in get_args(values):
+        chat(f"--{option}", value, "hi")
+    assert tuple(getattr(asked, option) for asked in model.chats) == get_args(values)
 
 
 def test_help_imports_nothing_heavy():
