@@ -1,12 +1,14 @@
 """`m3 plan`."""
 
 import shlex
+from collections.abc import Sequence
 
 import click
 
 from mlx_minimax_m3.checkpoint.machine import Machine
 from mlx_minimax_m3.checkpoint.memory import MemoryPlan
 from mlx_minimax_m3.checkpoint.recipe import KEEP, Recipe, candidates, choose, choose_streamed
+from mlx_minimax_m3.checkpoint.sharding import divisions, layer_counts
 from mlx_minimax_m3.checkpoint.sizes import format_disk, format_size
 from mlx_minimax_m3.checkpoint.source import DEFAULT_SOURCE
 from mlx_minimax_m3.checkpoint.survey import Choice, Survey, smallest_mac
@@ -17,23 +19,36 @@ from mlx_minimax_m3.errors import CapacityError
 
 @click.command()
 @click.argument("source", default=DEFAULT_SOURCE)
-@click.option("--memory", type=SIZE, help="Plan for a Mac with this much memory, as in 128GB.")
+@click.option(
+    "--memory",
+    type=SIZE,
+    multiple=True,
+    help="Plan for a Mac with this much memory, as in 128GB. Repeat it for several Macs, rank 0 first.",
+)
+@click.option("--macs", type=click.IntRange(1, 16), metavar="N", help="Plan for this many equal Macs.")
 @click.option("--kv-bits", type=click.Choice([4, 8]), help="Plan for a cache of this width.")
-def plan(source: str, memory: int | None, kv_bits: int | None) -> None:
+def plan(source: str, memory: tuple[int, ...], macs: int | None, kv_bits: int | None) -> None:
     """Show which conversions of SOURCE fit a Mac, before any download.
 
     SOURCE is a folder or a hub id, by default MiniMaxAI/MiniMax-M3.1-Flash. Only its headers are read.
     """
-    machine = Machine.current() if memory is None else Machine.mac(memory)
+    machine, *others = [Machine.mac(size) for size in memory] or [Machine.current()]
+    if macs and others and macs != len(memory):
+        raise click.UsageError(f"--macs is {macs}, but --memory is given {len(memory)} times.")
+    others = others or [machine] * ((macs or 1) - 1)
     survey = Survey.read(source, notify)
+    if others:
+        click.echo(printable("\n".join(_several(source, survey, [machine, *others], kv_bits))))
+        return
     choices = [survey.choice(recipe, kv_bits) for recipe in candidates(survey.inventory)]
-    where = "this machine" if memory is None else "a Mac"
+    where = "a Mac" if memory else "this machine"
     total, usable = format_size(machine.total), format_size(machine.usable)
     lines = [f"{source} on {where} with {total}, of which a model can use {usable}."]
     lines += ["", *_table(survey, choices, machine), ""]
     if any(needs_raising(choice.plan, machine) for choice in choices):
         lines += [f"* {raising_advice(machine)}", ""]
     lines += _advice(source, survey, machine, kv_bits)
+    lines += ["", "For several Macs, add --macs N, or give --memory once for each."]
     click.echo(printable("\n".join(lines)))
 
 
@@ -71,8 +86,41 @@ def _table(survey: Survey, choices: list[Choice], machine: Machine) -> list[str]
                 format_size(mac) if mac else "-",
             )
         )
+    return _aligned(rows)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+
+
+def _several(source: str, survey: Survey, machines: list[Machine], kv_bits: int | None) -> list[str]:
+    rows, limited = [("choice", "disk on each", "parallel", "most weights", "context")], {}
+    for recipe in candidates(survey.inventory):
+        whole, disk = recipe.apply(survey.inventory), survey.choice(recipe).disk
+        first = ("as it is" if recipe == KEEP else recipe.flags, format_disk(disk) if disk else "-")
+        for shares in divisions(whole, [machine.usable for machine in machines]):
+            plans = [MemoryPlan.of(share.inventory(whole), kv_bits) for share in shares]
+            ranks = list(zip(plans, machines, strict=True))
+            short = [machine for plan, machine in ranks if needs_raising(plan, machine)]
+            tokens = min(
+                plan.usable_context(machine.raised if short else machine.usable) for plan, machine in ranks
+            )
+            context = f"{tokens:,} tokens{'*' * bool(short)}" if tokens else "does not fit"
+            limited |= dict.fromkeys(machines if short and tokens else [])
+            how = "tensor" if shares[0].parallel == "tensor" else f"pipeline of {layer_counts(shares)}"
+            rows.append((*first, how, format_size(max(plan.weights for plan in plans)), context))
+            first = ("", "")
+    sizes = ", ".join(format_size(machine.total) for machine in machines)
+    return [
+        f"{source} on {len(machines)} machines with {sizes}.",
+        "",
+        *_aligned(rows),
+        "",
+        *(f"* With {format_size(machine.total)}: {raising_advice(machine)}" for machine in limited),
+        "Convert once, copy the folder to the same path on each Mac, and start all of them with:",
+        "  mlx.launch --hostfile hosts.json -- $(which m3) chat --model FOLDER --parallel MODE",
+    ]
 
 
 def _advice(source: str, survey: Survey, machine: Machine, kv_bits: int | None) -> list[str]:

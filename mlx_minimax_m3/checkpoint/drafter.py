@@ -36,8 +36,9 @@ class BoundDrafter:
 
     def added_to(self, plan: MemoryPlan) -> MemoryPlan:
         tensors = [tensor for stored in self.binding.matrices.values() for tensor in stored.tensors()]
-        # Its layers' caches are no larger than a sparse layer's.
-        layers = plan.config.sparse_layers + (True,) * self.config.text.layers
+        # Its layers' caches are no larger than a sparse layer's, of which a rank may hold only some heads.
+        count = self.config.text.layers * -(-self.config.text.kv_heads // plan.config.kv_heads)
+        layers = plan.config.sparse_layers + (True,) * count
         trunk = plan.trunk + sum(tensor.nbytes for tensor in tensors)
         return replace(plan, trunk=trunk, config=replace(plan.config, sparse_layers=layers))
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -89,7 +89,7 @@ class Share:
         return RankModel(self.config)
 
     def adapter(self, name: str, lora_a: mx.array, lora_b: mx.array) -> tuple[str, mx.array, mx.array] | None:
-        """A whole matrix's LoRA factors, cut to match, with the module to put them on. None if there is none.
+        """A whole matrix's LoRA factors, cut to match, and the module to put them on, if there is one.
 
         Summed over the ranks, gradients with respect to the whole factors are those of the whole model.
         """
@@ -114,7 +114,7 @@ def tensor_obstacle(config: TextConfig, ranks: int) -> str | None:
 
 
 def tensor_share(whole: Inventory, rank: int, ranks: int, *, inputs: bool = False) -> Share:
-    """A slice of every layer. Rank 0 also has the embedding and the vision tower; with `inputs`, every rank has."""
+    """A slice of every layer. The embedding and the vision tower go to rank 0, or with `inputs` to all."""
     text, inputs = whole.config.text, inputs or rank == 0
     if obstacle := tensor_obstacle(text, ranks):
         raise InputError(f"Tensor parallelism cannot spread this model over {ranks} machines: {obstacle}.")
@@ -156,10 +156,10 @@ def tensor_share(whole: Inventory, rank: int, ranks: int, *, inputs: bool = Fals
 
 
 def pipeline_shares(whole: Inventory, memories: Sequence[int]) -> list[Share]:
-    """Consecutive whole layers for each rank, in proportion to its memory. Rank 0 also has all that is no layer."""
+    """Consecutive whole layers for each rank, in proportion to its memory. Rank 0 has the rest too."""
     text = whole.config.text
     if len(memories) > text.layers:
-        raise InputError(f"A pipeline of {len(memories)} machines needs more than {text.layers} layers.")
+        raise InputError(f"A pipeline of {len(memories)} machines needs as many layers, not {text.layers}.")
     sizes = [0] * text.layers
     for name, entry in whole.matrices.items():
         sizes[int(match[1]) if (match := _LAYER.fullmatch(name)) else 0] += entry.nbytes
@@ -177,6 +177,19 @@ def pipeline_shares(whole: Inventory, memories: Sequence[int]) -> list[Share]:
         )
 
     return [share(range(*edges)) for edges in pairwise(_stages(sizes, memories))]
+
+
+def divisions(whole: Inventory, memories: Sequence[int]) -> Iterator[list[Share]]:
+    """Each way in which ranks with these memories can divide a model."""
+    ranks = len(memories)
+    if not tensor_obstacle(whole.config.text, ranks):
+        yield [tensor_share(whole, rank, ranks) for rank in range(ranks)]
+    if ranks <= whole.config.text.layers:
+        yield pipeline_shares(whole, memories)
+
+
+def layer_counts(shares: Sequence[Share]) -> str:
+    return " + ".join(str(len(share.layers)) for share in shares)
 
 
 def _stages(sizes: Sequence[int], memories: Sequence[int]) -> tuple[int, ...]:
@@ -197,7 +210,7 @@ def _stages(sizes: Sequence[int], memories: Sequence[int]) -> tuple[int, ...]:
 
 
 def _deal(width: int, step: int, rank: int, ranks: int) -> tuple[slice, bool]:
-    """A rank's units of an MLP, in whole steps, and whether they are its own: with none, it borrows the first."""
+    """A rank's units of an MLP, in whole steps, and whether they are its own or stand in for none."""
     steps = -(-width // step)
     start, stop = (min(steps * edge // ranks * step, width) for edge in (rank, rank + 1))
     return (slice(start, stop), True) if start < stop else (slice(0, min(step, width)), False)

@@ -1,4 +1,4 @@
-"""Rank 0 schedules and samples. The others repeat each call that it makes to its runner, on their own shares."""
+"""Rank 0 schedules and samples. The others repeat each call to its runner, on their own shares."""
 
 import atexit
 import copy
@@ -11,13 +11,12 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 
-from mlx_minimax_m3.engine.lifeline import end_process
 from mlx_minimax_m3.engine.ranks import Ranks
 from mlx_minimax_m3.engine.runner import Part, Runner, scored_rows
 from mlx_minimax_m3.errors import M3Error
 
-# MLX waits for a message by spinning a core. So while rank 0 has nothing to do, it tells the others to sleep this
-# long, again and again. A request after a pause starts up to this much later.
+# MLX waits for a message by spinning a core. So while rank 0 has nothing to do, it tells the others to sleep
+# this long, again and again. A request after a pause starts up to this much later.
 _NAP_SECONDS = 0.1
 
 
@@ -32,7 +31,7 @@ class TensorPasses:
         return self._runner.forward(self._from_leader(embeddings), parts)
 
     def follow(self, parts: Sequence[Part]) -> None:
-        """The next command can only arrive once this pass has ended, so the likeliest one is built meanwhile."""
+        """The next command arrives only after this pass has run, so the likeliest is built meanwhile."""
         if self._ahead is None or self._ahead[0] != parts:
             self._ahead = self._build(parts)
         (_, twin, logits), self._ahead = self._ahead, None
@@ -45,7 +44,7 @@ class TensorPasses:
         self._ahead = None
 
     def _build(self, parts: Sequence[Part]) -> tuple[Sequence[Part], Runner, mx.array | None]:
-        """A pass's graph, on stand-ins for the caches. Until it is launched, it has changed and cost nothing."""
+        """A pass's graph, on stand-ins for the caches. Until it is launched, it changes nothing."""
         twin = copy.copy(self._runner)
         twin.caches = {part.slot: [copy.copy(layer) for layer in twin.caches[part.slot]] for part in parts}
         for cache in twin.caches.values():
@@ -61,8 +60,8 @@ class TensorPasses:
 class PipelinePasses:
     """Forward passes that go round the ring: rank 0 runs the first layers, and the head at the end.
 
-    The host waits for each transfer. A GPU that waited out another rank's long prompt would be timed out by macOS.
-    Only a pass with logits comes back to rank 0, so the chunks of a long prompt keep all stages busy at once.
+    The host waits for each transfer, since macOS would time out a GPU that waited for another's long prompt.
+    Only a pass with logits comes back to rank 0, so a long prompt's chunks keep all stages busy at once.
     """
 
     def __init__(self, ranks: Ranks, runner: Runner) -> None:
@@ -127,7 +126,7 @@ class Leader(Runner):
         self._mirror("drop", slot)
 
     def guess(self, slot: int, anchor: int, position: int, count: int) -> Any:
-        """For a `DSparkRunner`. Every rank runs the drafter, since each has a part of the head that it borrows."""
+        """For a `DSparkRunner`. Every rank runs the drafter, since each has a part of the head."""
         return self._mirror("guess", slot, anchor, position, count)
 
     @property
@@ -142,7 +141,7 @@ class Leader(Runner):
         if not self._closed.is_set():
             self._closed.set()
             self._keeper.join()
-            with _in_step(self._ranks):
+            with self._ranks.in_step():
                 self._ranks.tell(["close"])
                 self._ranks.leave()
 
@@ -154,14 +153,14 @@ class Leader(Runner):
     def _command(self, *words: Any) -> Iterator[None]:
         if self._closed.is_set():
             raise M3Error("The model is closed, and the other ranks have ended.")
-        with self._turn, _in_step(self._ranks):
+        with self._turn, self._ranks.in_step():
             self._ranks.tell(words)
             yield
             self._commands += 1
 
     def _call_naps(self, traffic: mx.Stream) -> None:
-        """This thread speaks only when the model's own `traffic` has ended and nothing new has followed it."""
-        with _in_step(self._ranks):
+        """This thread speaks only when the model's own `traffic` has ended and none has followed."""
+        with self._ranks.in_step():
             while True:
                 commands = self._commands
                 mx.synchronize(traffic)
@@ -179,30 +178,19 @@ def follow(ranks: Ranks, runner: Runner, passes: Passes) -> NoReturn:
     if threading.current_thread() is threading.main_thread():
         # Ctrl-C ends the launcher, and Python's own handler would not run until rank 0 next spoke.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    with _in_step(ranks):
+    with ranks.in_step():
         for name, *arguments in iter(ranks.listen, ["close"]):
             if name == "forward":
                 passes.follow([Part(*part) for part in arguments])
-                continue
-            passes.forget()
-            if name == "nap":
+            elif name == "nap":
                 mx.clear_cache()
                 ranks.barrier()
                 time.sleep(_NAP_SECONDS)
             else:
+                passes.forget()
                 getattr(runner, name)(*arguments)
         ranks.leave()
     raise SystemExit(0)
-
-
-@contextmanager
-def _in_step(ranks: Ranks) -> Iterator[None]:
-    """A rank that fails here has missed collectives which the others are in, and cannot join them again."""
-    try:
-        yield
-    except (Exception, KeyboardInterrupt) as error:
-        ranks.lifeline.check()
-        end_process(f"Rank {ranks.rank} failed, so all ranks stop: {str(error) or type(error).__name__}")
 
 
 def _shape(runner: Runner, rows: int) -> tuple[int, int]:

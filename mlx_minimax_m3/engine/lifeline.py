@@ -1,7 +1,7 @@
 """Noticing that another rank has gone.
 
-MLX has no time-outs, and a collective whose peer has died can wait for ever, where Python cannot interrupt it.
-So a thread looks at the TCP connections that MLX opened, without taking a byte from them, and ends the process.
+MLX has no time-outs: a collective whose peer has died can wait for ever, where Python cannot interrupt it.
+So a thread looks at the TCP connections that MLX opened, without taking a byte, and ends the process.
 """
 
 import errno
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 _LOOK_SECONDS = 0.2
-# A machine that loses power or its cable closes nothing. Unanswered probes end its connections after 30 seconds.
+# A machine that loses power or its cable closes nothing. Unanswered probes end its connections in 30 seconds.
 _PROBE_SECONDS, _PROBES = 5, 5
 _ending = threading.Lock()
 
@@ -58,7 +58,7 @@ class Lifeline:
 
 
 def _ports() -> set[int]:
-    """The ring's ports, or that of the connections which JACCL keeps beside RDMA. MPI watches its own ranks."""
+    """The ring's ports, or that of JACCL's side channel. MPI watches its own ranks."""
     addresses = os.environ.get("MLX_JACCL_COORDINATOR", "").split()
     if hostfile := os.environ.get("MLX_HOSTFILE"):
         addresses += [address for host in json.loads(Path(hostfile).read_bytes()) for address in host]

@@ -14,7 +14,13 @@ from mlx_minimax_m3.checkpoint.binding import Checkpoint
 from mlx_minimax_m3.checkpoint.inventory import Inventory
 from mlx_minimax_m3.checkpoint.machine import Machine
 from mlx_minimax_m3.checkpoint.memory import MemoryPlan
-from mlx_minimax_m3.checkpoint.sharding import Share, pipeline_shares, tensor_obstacle, tensor_share
+from mlx_minimax_m3.checkpoint.sharding import (
+    Share,
+    layer_counts,
+    pipeline_shares,
+    tensor_obstacle,
+    tensor_share,
+)
 from mlx_minimax_m3.checkpoint.tensors import Tensor, read_header, read_range
 from mlx_minimax_m3.engine.following import Leader, PipelinePasses, TensorPasses, follow
 from mlx_minimax_m3.engine.options import Options
@@ -51,7 +57,7 @@ class Member:
             plan.require(Machine.current(), options.context)
 
     def start(self, runner: Runner, limits: Limits) -> tuple[Runner, Limits]:
-        """Wait for all to load. Rank 0 gets the runner and limits to schedule with; the others never return."""
+        """Wait for all to load. Rank 0 gets what it schedules with, and the others never return."""
         ranks = self._ranks
         limits = Limits(*map(min, zip(*ranks.gather(limits), strict=True)))
         passes = (TensorPasses if self.share.parallel == "tensor" else PipelinePasses)(ranks, runner)
@@ -127,7 +133,5 @@ def _choose(ranks: Ranks, whole: Inventory, options: Options, notify: Callable[[
     if dspark:
         raise InputError("--draft dspark needs --parallel tensor; it does not work in a pipeline.")
     shares = pipeline_shares(whole, ranks.gather(memory))
-    notify(
-        f"A pipeline of {ranks.size} ranks, with {' + '.join(str(len(share.layers)) for share in shares)} layers."
-    )
+    notify(f"A pipeline of {ranks.size} ranks, with {layer_counts(shares)} layers.")
     return shares[ranks.rank]

@@ -1,7 +1,7 @@
-"""The model as one rank of a tensor-parallel group holds it: some heads, some MLP units, some of the vocabulary.
+"""The model as a tensor-parallel rank holds it: some heads, some MLP units, some of the vocabulary.
 
-Every rank has the whole residual stream. Attention and the MLP each end in a sum over the ranks, which makes two
-collectives a layer, and the head ends in a gather. All of them pass gradients.
+Every rank has the whole residual stream. Attention and the MLP each end in a sum over the ranks, which makes
+two collectives a layer, and the head ends in a gather. All of them pass gradients.
 """
 
 from typing import Any
@@ -38,7 +38,7 @@ class RankModel(Model):
 
 
 class TensorModel(RankModel):
-    """`margins` gives, for each layer, the columns that its o_proj holds before and after this rank's heads."""
+    """`margins` counts the columns that each layer's o_proj holds before and after this rank's heads."""
 
     def __init__(self, config: Config, group: mx.distributed.Group, margins: list[tuple[int, int]]) -> None:
         super().__init__(config)

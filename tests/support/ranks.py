@@ -1,6 +1,6 @@
 """Real ranks on loopback, with the environment that `mlx.launch` gives them.
 
-`python -m tests.support.ranks MODULE FUNCTION ARGUMENTS` is one rank: it prints what the function returns, as JSON.
+`python -m tests.support.ranks MODULE FUNCTION ARGUMENTS` is one rank, which prints the result as JSON.
 """
 
 import json
@@ -17,7 +17,7 @@ from random import SystemRandom
 
 ROOT = Path(__file__).parents[2]
 M3 = [sys.executable, "-m", "mlx_minimax_m3"]
-PATIENCE = 300
+PATIENCE = 120
 
 
 def free_ports(count):
