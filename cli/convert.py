@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from mlx_minimax_m3.checkpoint.calibrate import Calibrator
 from mlx_minimax_m3.checkpoint.convert import Conversion, default_destination
 from mlx_minimax_m3.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS
 from mlx_minimax_m3.checkpoint.machine import Machine
@@ -40,6 +41,12 @@ LARGE_DOWNLOAD = 10_000_000_000
     help=f"Weights of a routed expert that share a scale. Default: {GROUP_SIZE}.",
 )
 @click.option("--memory", type=SIZE, help="Choose the most faithful widths that fit such a Mac, as in 256GB.")
+@click.option(
+    "--calibrate",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Fit the rounding to this text, or to the chats in a .jsonl file. Slower, and more faithful.",
+)
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before a large download.")
 def convert(
     source: str,
@@ -48,6 +55,7 @@ def convert(
     trunk_bits: int | None,
     group_size: int | None,
     memory: int | None,
+    calibrate: Path | None,
     yes: bool,
 ) -> None:
     """Quantise SOURCE into the folder DEST. If it is interrupted, the same command carries on.
@@ -64,12 +72,16 @@ def convert(
     else:
         machine = Machine.mac(memory)
         recipe = choose(Survey.of(origin).inventory, machine)
-    folder = dest.expanduser() if dest else default_destination(origin, recipe)
-    conversion = Conversion(origin, folder, recipe)
+    folder = dest.expanduser() if dest else default_destination(origin, recipe, bool(calibrate))
+    calibrator = Calibrator(calibrate.expanduser(), origin, notify) if calibrate else None
+    conversion = Conversion(origin, folder, recipe, calibrator)
     if conversion.destination.finished:
         notify(f"{folder} already holds this conversion.")
     else:
         _show_plan(conversion, recipe, machine)
+        if calibrator:
+            notify(f"  sample    {calibrator.describe(conversion)}")
+            calibrator.require_memory(conversion, Machine.current())
         conversion.require_disk()
         if not yes and (size := conversion.download()) > LARGE_DOWNLOAD:
             _confirm(f"Download {format_disk(size)}?")

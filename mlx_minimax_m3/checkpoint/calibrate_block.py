@@ -37,6 +37,15 @@ def pieces_of(lengths: Iterable[int]) -> list[Piece]:
     return pieces
 
 
+def accumulate(total: mx.array, rows: slice | mx.array, update: mx.array) -> None:
+    """Add to some rows of a stream in place."""
+    update = total[rows] + update
+    # While anything still reads the stream, MLX would copy all of it to write to it.
+    mx.eval(update)
+    total[rows] = update
+    mx.eval(total)
+
+
 class Block(NamedTuple):
     matrices: Sequence[Matrix]
     """The input projections, then the output projection."""
@@ -90,8 +99,7 @@ class Streams:
         """Add the block's output for the stream `source` to the stream `total`, in place."""
         block = block.widened()
         for rows, lengths in self.pieces:
-            total[rows] += block(norm(source[rows]), lengths)
-            mx.eval(total)
+            accumulate(total, rows, block(norm(source[rows]), lengths))
 
     def emphasis(self, rows: slice | mx.array) -> mx.array:
         """Whatever reads a stream norms it first, so an error counts in proportion to its row's size."""

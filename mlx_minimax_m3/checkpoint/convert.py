@@ -47,9 +47,9 @@ class Calibration(Protocol):
         """They run in order and store matrices with `conversion.write`. The last one begun may run again."""
 
 
-def default_destination(origin: Origin, recipe: Recipe) -> Path:
+def default_destination(origin: Origin, recipe: Recipe, calibrated: bool = False) -> Path:
     name = origin.name.split("/", 1)[-1].replace("/", "-")
-    return models_folder() / f"{name}-{recipe.label}"
+    return models_folder() / f"{name}-{recipe.label}{'-calibrated' if calibrated else ''}"
 
 
 class Conversion:

@@ -21,8 +21,9 @@ from mlx_minimax_m3.ops.matrix import Matrix, Quant
 # The Hessian's diagonal grows by `_DAMPING + _SHRINKAGE * inputs / rows` of itself, because a sample shows
 # correlations that other text lacks. Tuned on SmolLM2-135M, where GPTQ's usual 0.01 is far too little.
 _DAMPING, _SHRINKAGE = 0.25, 2.0
-# The share of the mean diagonal that covers inputs which were always zero.
-_FLOOR = 1e-4
+# It also grows by a share of its mean, or the weights of an input that the sample happened to leave quiet could
+# move far at no cost. The share is at least `_FLOOR`, and at least what `_PRIOR_ROWS` average rows would add.
+_FLOOR, _PRIOR_ROWS = 1e-4, 2
 # The search for a group's grid starts from these shares of its range, and refits each so many times.
 _RANGES, _REFITS = (1.0, 0.9, 0.8), 2
 # Columns rounded in one evaluation, which keeps graphs small and each GPU command short.
@@ -68,7 +69,7 @@ def quantise(matrices: Iterable[tuple[mx.array, Moments]], quant: Quant, dtype: 
     The rounding is a chain of small steps, one for each column, so a taller stack costs a GPU little more.
     """
     problems = (_prepare(weight.T, moments, quant, dtype) for weight, moments in matrices)
-    stack = _Problem(*map(mx.stack, zip(*problems, strict=True)))
+    stack = _Problem(*(mx.stack(list(parts)) for parts in zip(*problems, strict=True)))
     mx.eval(list(stack))
     each = mx.arange(len(stack.order))[:, None]
     codes = _round(stack, each, stack.target, 0, quant)[0][each, mx.argsort(stack.order, axis=-1)]
@@ -96,7 +97,7 @@ def _round(stack: _Problem, each: mx.array, values: mx.array, first: int, quant:
     late = _round(stack, each, values[:, count // 2 :], middle, quant)
     values = mx.addmm(values[:, : count // 2], stack.feedback[:, first:middle, middle:end], late[1])
     early = _round(stack, each, values, first, quant)
-    done = [mx.concatenate(halves, axis=1) for halves in zip(early, late, strict=True)]
+    done = [mx.concatenate(list(halves), axis=1) for halves in zip(early, late, strict=True)]
     if count >= _COLUMNS:
         mx.eval(done)
     return done
@@ -111,7 +112,7 @@ def _prepare(columns: mx.array, moments: Moments, quant: Quant, dtype: mx.Dtype)
     order = mx.argsort(energy)
     back = mx.argsort(order)
     share = _DAMPING + _SHRINKAGE * width / moments.rows
-    ridge = share * energy + _FLOOR * energy.mean() + 1e-20
+    ridge = share * energy + max(_FLOOR, share * _PRIOR_ROWS / moments.rows) * energy.mean() + 1e-20
     hessian = (moments.hessian + mx.diag(ridge))[order][:, order]
     # Evaluated apart, so that no GPU command waits on the CPU for long enough to be timed out.
     mx.eval(hessian)

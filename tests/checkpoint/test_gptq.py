@@ -45,9 +45,8 @@ def test_codes_are_those_of_textbook_gptq_on_the_stored_scales(dtype):
 
     hessian = np.array(seen.hessian, np.float64)
     energy = np.diag(hessian).copy()
-    hessian += np.diag(
-        (gptq._DAMPING + gptq._SHRINKAGE * IN / seen.rows) * energy + gptq._FLOOR * energy.mean()
-    )
+    share = gptq._DAMPING + gptq._SHRINKAGE * IN / seen.rows
+    hessian += np.diag(share * (energy + energy.mean() * gptq._PRIOR_ROWS / seen.rows))
     scales, biases = (
         np.array(part[0].astype(mx.float32)).repeat(32, 1) for part in (ours.scales, ours.biases)
     )
