@@ -1,0 +1,68 @@
+"""Conversions travel both ways between this project, mlx-lm and mlx-vlm."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_minimax_m3.checkpoint.convert import Conversion
+from mlx_minimax_m3.checkpoint.origin import open_origin
+from mlx_minimax_m3.checkpoint.recipe import KEEP, Recipe
+from tests.support.compare import TOKENS, logits_of
+
+
+def mlx_lm_logits(folder):
+    from mlx_lm.utils import load_model
+
+    return np.array(load_model(folder)[0](TOKENS))
+
+
+def mlx_vlm_logits(folder):
+    from mlx_vlm.utils import load_model
+
+    return np.array(load_model(folder).language_model(TOKENS).logits)
+
+
+@pytest.fixture(autouse=True)
+def _uncompiled():
+    """On a CPU, compiling calls a C++ compiler."""
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "peer"),
+    [
+        *(
+            (name, recipe, peer)
+            for name, recipe in [
+                ("plain", Recipe(4)),
+                ("nvfp4", Recipe(3, 8)),
+                ("mlx-packed-shared", KEEP),
+                ("flat-fused", KEEP),
+                ("mxfp4", KEEP),
+            ]
+            for peer in (mlx_lm_logits, mlx_vlm_logits)
+        ),
+        ("nvfp4", KEEP, mlx_vlm_logits),
+        ("nvfp4", Recipe(4), mlx_vlm_logits),
+        ("nvfp4-modelopt", KEEP, mlx_vlm_logits),
+    ],
+)
+def test_a_peer_reads_our_output(pack, tmp_path, name, recipe, peer):
+    Conversion(open_origin(pack(name)[0]), tmp_path, recipe).run()
+    np.testing.assert_allclose(peer(tmp_path), logits_of(tmp_path), atol=1e-3)
+
+
+def test_we_read_mlx_vlms_own_quantised_layout(pack, tmp_path):
+    from mlx_vlm.quant_utils import quantize_model
+    from mlx_vlm.utils import load_model, save_weights
+
+    source = pack("plain")[0]
+    model, config = quantize_model(load_model(source), json.loads((source / "config.json").read_text()), 64, 4)
+    save_weights(tmp_path, model)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert model.layers[1].block_sparse_moe.pack_shared_expert
+    np.testing.assert_allclose(logits_of(tmp_path), model.language_model(TOKENS).logits, atol=1e-3)
