@@ -55,7 +55,7 @@ _portable = ContextVar("portable", default=False)
 
 
 def operation(reference: Callable[P, R]) -> Callable[P, R]:
-    """Mark the MLX reference of an operation that has a kernel, which returns None for a call that it declines."""
+    """Mark the MLX reference of an operation that has a kernel. A kernel declines a call with None."""
     name = reference.__name__
 
     @wraps(reference)

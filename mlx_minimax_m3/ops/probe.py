@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from mlx_minimax_m3.ops import attention, choice, experts, projection, samples
 from mlx_minimax_m3.ops.packing import row_bytes, unpack
@@ -82,7 +81,9 @@ def seconds(run: Callable[..., Any], arguments: samples.Arguments) -> float:
 
 
 def _arrays(tree: Any) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
+    if isinstance(tree, list | tuple):
+        return [array for branch in tree for array in _arrays(branch)]
+    return [tree] if isinstance(tree, mx.array) else []
 
 
 def _widened(argument: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Made-up arguments for each operation, at a model's own sizes and formats. Each function takes the rows last.
+"""Made-up arguments for each operation, at a model's own sizes and formats. The rows come last.
 
 Where an operation picks a few winners, its inputs are small whole numbers over a power of two. Every score is
 then exact in any order of addition, so a kernel and its reference must pick the same, ties included.

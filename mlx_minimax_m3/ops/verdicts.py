@@ -1,6 +1,6 @@
 """This machine's verdict on each kernel, from the data folder or else from a subprocess.
 
-A subprocess, because a kernel that Apple's compiler or GPU dislikes may abort or hang the process that runs it.
+A subprocess, because a kernel that Apple's compiler or GPU dislikes may abort or hang its process.
 """
 
 import json

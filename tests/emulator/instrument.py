@@ -1,4 +1,4 @@
-"""Rewrites unoptimised LLVM IR so that the runtime sees every load and store outside a thread's own memory."""
+"""Rewrites unoptimised LLVM IR so that the runtime sees every access outside a thread's own memory."""
 
 import itertools
 import re
@@ -9,7 +9,8 @@ _ACCESS = re.compile(
 )
 _TRAP = re.compile(r"call void @llvm\.ubsantrap\(.*")
 _SHARED = re.compile(
-    r"^(?P<head>(?P<name>@\S+) = .*addrspace\(3\) global (?P<type>.+) (?:undef|poison|zeroinitializer|[\d.e+]+))"
+    r"^(?P<head>(?P<name>@\S+) = .*addrspace\(3\) global (?P<type>.+) "
+    r"(?:undef|poison|zeroinitializer|[\d.e+]+))"
     r"(?P<middle>(?:, comdat)?), align \d+",
     re.MULTILINE,
 )

@@ -34,7 +34,7 @@ class _Buffer(ctypes.Structure):
 
 
 class Traffic(NamedTuple):
-    """Bytes of one buffer. `requested` counts reads as the source spells them, before any optimiser or cache."""
+    """Bytes of one buffer. `requested` counts accesses as written, before any optimiser or cache."""
 
     requested: int
     distinct: int | None

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_minimax_m3.ops.kernels.launch import Launch, planner, require
+from mlx_minimax_m3.ops.kernels.launch import Constant, Launch, planner, require
 
 # Past this, a row no longer fits in its threadgroup's registers.
 _MAX_HIDDEN = 16384
@@ -23,7 +23,7 @@ def _plan(
 ) -> list[Launch]:
     require(hidden % 8 == 0 and hidden <= _MAX_HIDDEN, f"it does not take rows of {hidden}")
     require(update == dtype, "the stream and its update differ in type")
-    constants = {"T": dtype, "HIDDEN": hidden, "EPS": eps}
+    constants: dict[str, Constant] = {"T": dtype, "HIDDEN": hidden, "EPS": eps}
     inputs = {"stream": dtype, "update": dtype, "weight": weight}
     outputs = dict.fromkeys(["new_stream", "normed"], ((rows, hidden), dtype))
     return [Launch("add_norm", constants, inputs, outputs, (1, rows, 1), simds=8)]

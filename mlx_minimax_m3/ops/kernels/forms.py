@@ -1,4 +1,4 @@
-"""How a Matrix reaches a kernel: its form, which is fixed at compile time, and its buffers (metal/weights.h)."""
+"""How a Matrix reaches a kernel: its form, fixed at compile time, and its buffers (metal/weights.h)."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -70,7 +70,8 @@ def _learn(matrix: Matrix) -> tuple[int, list[str]]:
 
 def declare(forms: Mapping[str, Form]) -> tuple[str, dict[str, mx.Dtype]]:
     """The source that lets a kernel write MATRIX(name) for each, and the inputs that it then needs."""
-    source, inputs = "", {}
+    source = ""
+    inputs: dict[str, mx.Dtype] = {}
     for name, form in forms.items():
         group, bits, mode = form.quant or (_RUN, 0, "plain")
         require(form.rows % OUTPUTS == 0, f"a matrix's {form.rows} rows are not a multiple of {OUTPUTS}")

@@ -17,7 +17,7 @@ from mlx_minimax_m3.ops import choice
 LANES = 32
 # Up to this many rows, an operation is bound by memory and latency. MLX's matrix products win past it.
 FEW_ROWS = 8
-# Each class of row counts earns its place alone. It is timed at its largest; the last takes all that are left.
+# Each class of row counts earns its place alone. It is timed at its largest; the last has no limit.
 ROW_CLASSES = (1, 4, FEW_ROWS, 256)
 
 _MAX_PLANS = 4096
@@ -66,7 +66,7 @@ class Launch(NamedTuple):
 
 
 def planner(operation: str) -> Callable[[Callable[..., list[Launch]]], Callable[..., list[Run]]]:
-    """Cache `plan(rows, *facts)`. The result is empty where the plan declines or its variant is not approved."""
+    """Cache `plan(rows, *facts)`. The result is empty where it declines or is not approved."""
 
     def decorate(plan: Callable[..., list[Launch]]) -> Callable[..., list[Run]]:
         def bound(rows: int, *facts: Any) -> list[Run]:

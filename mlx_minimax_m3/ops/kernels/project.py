@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlx_minimax_m3.ops.kernels.forms import FORMS, OUTPUTS, declare, gather
-from mlx_minimax_m3.ops.kernels.launch import FEW_ROWS, Launch, ceil_div, planner, require
+from mlx_minimax_m3.ops.kernels.launch import FEW_ROWS, Constant, Launch, ceil_div, planner, require
 from mlx_minimax_m3.ops.matrix import Matrix
 
 _SIMDS = 2
@@ -34,5 +34,5 @@ def _plan(rows: int, hidden: int, dtype: mx.Dtype, numbers: tuple[int, ...]) -> 
     each = " ".join(f"DO({name}, {form.rows})" for name, form in forms.items())
     outputs = {f"{name}_out": ((rows, form.rows), dtype) for name, form in forms.items()}
     threadgroups = (rows, ceil_div(sum(form.rows for form in forms.values()), _SIMDS * OUTPUTS), 1)
-    constants = {"HIDDEN": hidden, "EACH_MATRIX(DO)": each}
+    constants: dict[str, Constant] = {"HIDDEN": hidden, "EACH_MATRIX(DO)": each}
     return [Launch("project", constants, {"x": dtype} | inputs, outputs, threadgroups, _SIMDS, prelude)]

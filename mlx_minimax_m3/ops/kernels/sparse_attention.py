@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_minimax_m3.ops.kernels.caches import cache_constants, in_pieces
 from mlx_minimax_m3.ops.kernels.launch import FEW_ROWS, Launch, ceil_div, planner, require, scalar
 
-# Queries in one launch: 275 GFLOP at the real sizes, a fraction of a second on any Mac, so no watchdog ends it.
+# Queries in one launch: 275 GFLOP at the real sizes, which is too short for the GPU's watchdog.
 MAX_ROWS = 4096
 _MAX_HEADS = 16
 _PART_KEYS = 128

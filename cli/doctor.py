@@ -1,0 +1,48 @@
+"""`m3 doctor`."""
+
+import platform
+from importlib.metadata import version
+
+import click
+
+from mlx_minimax_m3.checkpoint.binding import Checkpoint
+from mlx_minimax_m3.checkpoint.load import outline_model
+from mlx_minimax_m3.checkpoint.machine import Machine
+from mlx_minimax_m3.checkpoint.sizes import format_size
+from mlx_minimax_m3.checkpoint.source import find_model
+from mlx_minimax_m3.cli.display import notify, printable
+from mlx_minimax_m3.config import is_m3, read_json
+from mlx_minimax_m3.home import data_folder
+from mlx_minimax_m3.ops.choice import prepare_kernels
+from mlx_minimax_m3.ops.verdicts import chip
+
+
+@click.command()
+@click.option("--model", help="A folder or hub id. By default, the one that `m3 chat` would use.")
+@click.option("--kv-bits", type=click.Choice([4, 8]), help="Check the kernels for a cache of this width.")
+def doctor(model: str | None, kv_bits: int | None) -> None:
+    """Describe this machine, then check and time each Metal kernel that a model needs.
+
+    The check is made afresh and reads no weights. Later commands use its verdicts.
+    """
+    machine, macos = Machine.current(), platform.mac_ver()[0]
+    _show("Chip", chip())
+    _show("Memory", f"{format_size(machine.total)}, of which a model can use {format_size(machine.usable)}")
+    _show("System", f"macOS {macos}" if macos else f"{platform.system()} {platform.release()}")
+    packages = ", ".join(f"{name} {version(name)}" for name in ("mlx-minimax-m3", "mlx"))
+    _show("Versions", f"{packages}, Python {platform.python_version()}")
+    _show("Data", data_folder())
+    folder = find_model(model, notify)
+    _show("Model", folder)
+    if is_m3(read_json(folder / "config.json")):
+        outline = outline_model(Checkpoint.open(folder))
+        lines = prepare_kernels(
+            outline.config.text, outline.dtype, outline.layers, kv_bits, notify, recheck=True
+        )
+    else:
+        lines = ["Kernels: none, because this is not a MiniMax-M3 model."]
+    click.echo(printable("\n".join(["", *lines])))
+
+
+def _show(label: str, value: object) -> None:
+    click.echo(printable(f"{label:<10}{value}"))

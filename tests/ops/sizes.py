@@ -1,0 +1,57 @@
+"""The released model's sizes and formats, and a kernel's distance from its reference."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlx_minimax_m3.config import Config, SparseConfig
+from mlx_minimax_m3.ops.kernels.forms import Form
+from mlx_minimax_m3.ops.kernels.table import KERNELS
+from mlx_minimax_m3.ops.matrix import Quant
+from mlx_minimax_m3.ops.probe import difference
+from tests.support.checkpoints import tiny_config
+
+TINY = Config.from_dict(tiny_config()).text
+REAL = replace(
+    TINY,
+    hidden_size=6144,
+    heads=64,
+    kv_heads=4,
+    head_dim=128,
+    rotary_dim=64,
+    rope_theta=1e7,
+    expert_width=3072,
+    shared_width=3072,
+    experts=128,
+    experts_per_token=4,
+    expert_layers=(True,) * 60,
+    sparse_layers=(True,) * 60,
+    sparse=SparseConfig(index_heads=4, index_dim=128, block_size=128, top_k=16, local_blocks=1),
+)
+MXFP4, MXFP8, NVFP4 = Quant(32, 4, "mxfp4"), Quant(32, 8, "mxfp8"), Quant(16, 4, "nvfp4")
+
+
+def form(quant, rows, columns, dtype=mx.bfloat16, factors=0):
+    parts = {"weight": mx.uint32 if quant else dtype}
+    if quant:
+        parts |= {"scales": dtype, "biases": dtype} if quant.mode == "affine" else {"scales": mx.uint8}
+    factors = factors or int(quant == NVFP4)
+    return Form(
+        quant, rows, columns, factors, tuple((parts | ({"factor": mx.float32} if factors else {})).items())
+    )
+
+
+def glu_forms(quant, hidden, width, dtype=mx.bfloat16):
+    return (form(quant, width, hidden, dtype),) * 2 + (form(quant, hidden, width, dtype),)
+
+
+def check(operation, arguments):
+    """Run the kernel itself, so that declining fails too."""
+    result = KERNELS[operation](*arguments)
+    assert result is not None
+    assert difference(operation, result, arguments) == ""
+    return result
+
+
+def error(got, want):
+    return (mx.abs(got - want).max() / mx.abs(want).max()).item()
