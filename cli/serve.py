@@ -47,7 +47,10 @@ def _comma_list(ctx: click.Context, param: click.Parameter, values: tuple[str, .
 
 @click.command()
 @click.option(
-    "--host", default="127.0.0.1", show_default=True, help="Any other machine's access needs --api-key."
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="An address that other machines reach needs --api-key.",
 )
 @click.option(
     "--port",

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlx_minimax_m3.config import Json
 from mlx_minimax_m3.server import chat_completions, completions, messages, metrics, responses
 from mlx_minimax_m3.server.core import Core, Exchange, error_response, json_response
 from mlx_minimax_m3.server.errors import Refusal
 from mlx_minimax_m3.server.guard import Access
-from mlx_minimax_m3.server.protocol import Reader
+from mlx_minimax_m3.server.protocol import Reader, new_id
 
 _READERS: dict[str, Reader] = {
     "/v1/chat/completions": chat_completions.read,
@@ -51,7 +52,15 @@ class _Guarded:
                 self.access.check_key(request.headers)
         except Refusal as refusal:
             app = error_response(request, refusal)
-        await app(scope, receive, send)
+        identifier = request.state.id = new_id("req_")
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                # OpenAI's name for the header, and Anthropic's.
+                MutableHeaders(scope=message).update({"x-request-id": identifier, "request-id": identifier})
+            await send(message)
+
+        await app(scope, receive, send_with_id)
 
 
 def create_app(core: Core, access: Access) -> ASGIApp:

@@ -17,6 +17,8 @@ from mlx_minimax_m3.server.errors import Refusal
 MAX_BYTES = 128 << 20
 """Of one request: its body after gzip, and the files that its URLs name."""
 MAX_BYTES_AT_ONCE = 512 << 20
+MAX_TEXT_BYTES = 32 << 20
+"""Of a body without its data URLs. A million tokens take under 10 MB."""
 MAX_VALUES = 4_000_000
 MAX_DEPTH = 100
 MAX_SILENCE = 60

@@ -70,11 +70,13 @@ class Core:
             self._queued -= count
 
     def read(self, reader: Reader, data: bytearray) -> tuple[Ask, Writer, Sources]:
-        fields = body.parse(data)
+        size, fields = len(data), body.parse(data)
         data.clear()
         ask, writer = reader(fields, self.served)
         sources = Sources()
         inputs = [sources.inline(one) if isinstance(one, Chat) else one for one in ask.inputs]
+        if size - sources.url_bytes > body.MAX_TEXT_BYTES:
+            raise Refusal(413, f"A request's text is limited to {body.MAX_TEXT_BYTES >> 20} MB.")
         return replace(ask, inputs=inputs), writer, sources
 
     def prepare(self, ask: Ask, writer: Writer) -> Prepared:
@@ -125,14 +127,9 @@ class Exchange:
             group.cancel_scope.cancel()
         path, usage = self._http.scope["path"], self._usage
         self._core.metrics.record(path, self._status, usage)
-        counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-        log.info(
-            "%s %d: %d tokens in (%d cached), %d out, %.1f s",
-            path,
-            self._status,
-            *counts,
-            time.perf_counter() - began,
-        )
+        tokens = f"{usage.prompt_tokens} in ({usage.cached_tokens} cached), {usage.completion_tokens} out"
+        seconds = time.perf_counter() - began
+        log.info("%s %s %d: %s, %.1f s", self._http.state.id, path, self._status, tokens, seconds)
 
     async def _prepare(self, reader: Reader, group: TaskGroup) -> Prepared:
         core = self._core

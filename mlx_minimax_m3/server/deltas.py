@@ -1,5 +1,6 @@
 """A reply's events, regrouped into pieces of a size worth sending."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -9,6 +10,8 @@ from mlx_minimax_m3.chat.events import Event, Finish, Reasoning, Text, Token, To
 # MiniMax's conformance suite wants nearly every streamed fragment within these bounds, in characters.
 SHORTEST = 5
 LONGEST = 200
+PACE = 0.02
+"""Seconds between short fragments. More often than a screen redraws only takes time from the model."""
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Coalescer:
         self._open: Delta | None = None
         self._texts: list[str] = []
         self._tokens: list[Token] = []
-        self._started = False
+        self._sent_at: float | None = None
 
     def feed(self, event: Event) -> Iterator[Delta | Finish]:
         match event:
@@ -67,11 +70,16 @@ class Coalescer:
             text = "".join(self._texts)
             # Arguments are often short, so keep enough back that the last fragment is not a lone brace.
             ready = len(text) - (SHORTEST if held.kind == "call" else 0)
-            # The first words go out at once, however few.
-            if ready >= (SHORTEST if self._started or held.kind == "call" else 1):
-                self._started = True
+            if ready >= self._worth_sending(held):
+                self._sent_at = time.monotonic()
                 yield from _split(replace(held, text=text[:ready]))
                 self._texts, held.tokens = [text[ready:]], []
+
+    def _worth_sending(self, held: Delta) -> int:
+        """In characters. The first words go out at once, however few."""
+        if self._sent_at is None:
+            return SHORTEST if held.kind == "call" else 1
+        return SHORTEST if time.monotonic() - self._sent_at >= PACE else LONGEST // 2
 
     def _close(self) -> Iterator[Delta]:
         held, text = self._open, "".join(self._texts)

@@ -13,6 +13,7 @@ from mlx_minimax_m3.server.body import Share
 from mlx_minimax_m3.server.errors import unsupported
 from mlx_minimax_m3.server.fetch import Fetcher
 
+MAX_MESSAGES = 100_000
 MAX_MEDIA = 1000
 MAX_FETCH_SECONDS = 60
 """For all of a request's URLs together."""
@@ -23,10 +24,12 @@ class Sources:
     """`inline` rewrites conversations. Their parts that name a URL are complete only after `fetch`."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self.url_bytes = self._count = 0
         self._remote: dict[str, list[Json]] = {}
 
     def inline(self, chat: Chat) -> Chat:
+        if len(chat.messages) > MAX_MESSAGES:
+            raise InputError(f"A request is limited to {MAX_MESSAGES:,} messages.")
         return replace(chat, messages=[self._message(message) for message in chat.messages])
 
     async def fetch(self, fetcher: Fetcher, share: Share) -> None:
@@ -79,6 +82,7 @@ class Sources:
         part = {"type": noun, **{name: fields.get(name) for name in ("detail", "max_long_side_pixel", "fps")}}
         if part["detail"] == "original":  # OpenAI's name for its sharpest setting
             part["detail"] = "high"
+        self.url_bytes += len(fields["url"])
         url = fields["url"].strip()
         if url[:5].lower() == "data:":
             part[noun] = decode_data_url(url)

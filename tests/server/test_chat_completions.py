@@ -8,6 +8,7 @@ from PIL import Image
 
 from mlx_minimax_m3.engine.request import Sampling
 from mlx_minimax_m3.errors import InputError
+from mlx_minimax_m3.server import deltas
 from tests.support.scripted import NS, tool_block
 from tests.support.wire import CHAT, HI, data_url, frames, picture, showing
 
@@ -111,7 +112,9 @@ def test_stop_strings(ask, backend):
     assert ask(stop=["", "x", "two"]).choices[0].message.content == "one "
 
 
-def test_the_frames_of_a_stream(http, backend):
+@pytest.mark.parametrize("pace", [0, 1000], ids=["slow model", "fast model"])
+def test_the_frames_of_a_stream(http, backend, monkeypatch, pace):
+    monkeypatch.setattr(deltas, "PACE", pace)
     essay = "春天来了 and the river runs 🙂. " * 20
     files = [("open", {"path": f"file{n}.txt"}) for n in range(4)] + [("open", {"path": essay})]
     backend.script = f"<mm:think>{essay}</mm:think>{essay}{tool_block(*files)}"
@@ -125,13 +128,13 @@ def test_the_frames_of_a_stream(http, backend):
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + [
         "tool_calls"
     ]
-    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
-    assert not any(delta.get("content") and delta.get("reasoning_content") for delta in deltas)
-    texts = [delta["content"] for delta in deltas if delta.get("content")]
+    changes = [chunk["choices"][0]["delta"] for chunk in chunks]
+    assert not any(delta.get("content") and delta.get("reasoning_content") for delta in changes)
+    texts = [delta["content"] for delta in changes if delta.get("content")]
     assert "".join(texts) == essay and all(5 <= len(text) <= 200 for text in texts[:-1])
-    pieces = [call for delta in deltas for call in delta.get("tool_calls", ())]
+    pieces = [call for delta in changes for call in delta.get("tool_calls", ())]
     assert [piece["index"] for piece in pieces if "id" in piece] == [0, 1, 2, 3, 4]
-    assert len(pieces) > 40 and all(5 <= len(piece["function"]["arguments"]) <= 200 for piece in pieces)
+    assert len(pieces) >= 10 and all(5 <= len(piece["function"]["arguments"]) <= 200 for piece in pieces)
 
 
 @pytest.mark.parametrize(

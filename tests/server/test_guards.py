@@ -158,6 +158,14 @@ def test_limits_on_values_depth_and_pictures(http, backend):
     assert not backend.requests
 
 
+def test_limits_on_text_leave_pictures_out(http, monkeypatch):
+    monkeypatch.setattr(body, "MAX_TEXT_BYTES", 300)
+    monkeypatch.setattr(media, "MAX_MESSAGES", 2)
+    assert http.post(CHAT, json={"messages": showing(data_url(picture(form="JPEG")))}).status_code == 200
+    assert http.post(CHAT, json={"messages": [{"role": "user", "content": "x" * 300}]}).status_code == 413
+    assert "limited to 2 messages" in http.post(CHAT, json={"messages": HI * 3}).text
+
+
 def test_large_requests_share_one_budget(http, monkeypatch):
     monkeypatch.setattr(body, "MAX_BYTES_AT_ONCE", 1000)
     assert http.post(CHAT, json={"messages": HI, "user": "x" * 1000}).status_code == 429
@@ -183,6 +191,6 @@ def test_the_log_never_holds_a_prompt(http, backend, caplog):
     caplog.set_level(logging.DEBUG, "mlx_minimax_m3")
     secret = "swordfish"
     backend.failure = RuntimeError(secret)
-    assert http.post(CHAT, json={"messages": [{"role": "user", "content": secret}]}).status_code == 500
-    wait_for(lambda: f"{CHAT} 500" in caplog.text)
+    response = http.post(CHAT, json={"messages": [{"role": "user", "content": secret}]})
+    wait_for(lambda: f"{response.headers['x-request-id']} {CHAT} 500" in caplog.text)
     assert "RuntimeError" in caplog.text and secret not in caplog.text
