@@ -100,7 +100,7 @@ class Calibrator:
         fill(model, source, keep=self._embeds)
         row = 0
         for prompt in self.sample.prompts:
-            tokens = prompt.tokens[: self.sample.tokens - row]
+            tokens = list(prompt.tokens[: self.sample.tokens - row])
             exact = model.embed(mx.array(tokens)).astype(source.dtype)
             rounded = quantised(exact, quant, source.dtype).dense() if quant else exact
             streams = [exact, rounded.astype(source.dtype)]

@@ -21,7 +21,7 @@ from mlx_minimax_m3.ops.matrix import Matrix, Quant
 # The Hessian's diagonal grows by `_DAMPING + _SHRINKAGE * inputs / rows` of itself, because a sample shows
 # correlations that other text lacks. Tuned on SmolLM2-135M, where GPTQ's usual 0.01 is far too little.
 _DAMPING, _SHRINKAGE = 0.25, 2.0
-# It also grows by a share of its mean, or the weights of an input that the sample happened to leave quiet could
+# It also grows by a share of its mean, or the weights of an input that the sample left quiet could
 # move far at no cost. The share is at least `_FLOOR`, and at least what `_PRIOR_ROWS` average rows would add.
 _FLOOR, _PRIOR_ROWS = 1e-4, 2
 # The search for a group's grid starts from these shares of its range, and refits each so many times.

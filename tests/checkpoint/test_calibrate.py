@@ -23,6 +23,8 @@ from mlx_minimax_m3.cli.main import main
 from mlx_minimax_m3.config import Config
 from mlx_minimax_m3.ops.projection import norm
 from tests.support.checkpoints import write_checkpoint
+from tests.support.formats import write_pack
+from tests.support.hub import local_hub
 
 SMALL = {"num_hidden_layers": 2, "num_local_experts": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
 WORDS = ["the", "a", "red", "blue", "circle", "square", "is", "was", "near", "under", "and", "not", "."]
@@ -111,6 +113,17 @@ def test_interrupted_twice_it_finishes_with_the_same_bytes(source, text, calibra
     assert contents(tmp_path) == contents(calibrated[0])
 
 
+def test_from_the_hub_each_shard_comes_once_and_the_weights_are_the_same(source, text, calibrated, tmp_path):
+    with local_hub(tmp_path / "cache") as hub:
+        hub.publish("maker/model", source)
+        result = convert("maker/model", tmp_path / "out", "--bits", 3, "--calibrate", text)
+    assert result.exit_code == 0, result.output
+    shards = [name for name in hub.downloads if name.endswith(".safetensors")]
+    assert sorted(shards) == sorted(path.name for path in source.glob("*.safetensors"))
+    # config.json records the source's name.
+    assert contents(tmp_path / "out") | {"config.json": b""} == contents(calibrated[0]) | {"config.json": b""}
+
+
 def test_its_streams_are_the_models_own_with_pictures_and_kept_experts(tmp_path, monkeypatch):
     """From 4-bit experts with an 8-bit trunk, which is the shape of the M3.1 release."""
     exact, source, folder = write_checkpoint(tmp_path / "exact", **SMALL), tmp_path / "in", tmp_path / "out"
@@ -138,6 +151,22 @@ def test_its_streams_are_the_models_own_with_pictures_and_kept_experts(tmp_path,
     before, after = (model.layers[1].block_sparse_moe for model in models.values())
     assert mx.array_equal(before.switch_mlp.down_proj.weight, after.switch_mlp.down_proj.weight)
     assert (before.shared_experts.down_proj.quant.bits, after.shared_experts.down_proj.quant.bits) == (8, 4)
+
+
+@pytest.mark.parametrize("pack", ["nvfp4", "exl3"])
+def test_a_quantised_release_is_calibrated_as_its_decoded_weights_are(pack, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibrate_data, "MAX_TOKENS", 24)
+    shape = SMALL | {
+        "num_hidden_layers": 1,
+        "dense_layers": 0,
+        "head_dim": 128,
+        "shared_intermediate_size": 128,
+    }
+    experts = []
+    for source in write_pack(tmp_path, pack, **shape):
+        plan(source, tmp_path / f"{source.name}-out", text, Recipe(2))[1].run()
+        experts.append(load_model(tmp_path / f"{source.name}-out").layers[0].block_sparse_moe.switch_mlp)
+    assert (experts[0].up_proj.weight == experts[1].up_proj.weight).mean() > 0.9
 
 
 def test_experts_that_no_token_chose_stay_near_their_weights(tmp_path, monkeypatch):
