@@ -7,14 +7,15 @@ import click
 
 from mlx_minimax_m3.checkpoint.machine import Machine
 from mlx_minimax_m3.checkpoint.memory import MemoryPlan
-from mlx_minimax_m3.checkpoint.recipe import KEEP, Recipe, candidates, choose, choose_streamed
+from mlx_minimax_m3.checkpoint.recipe import KEEP, Recipe, candidates, choose_resident, choose_streamed
 from mlx_minimax_m3.checkpoint.sharding import divisions, layer_counts
 from mlx_minimax_m3.checkpoint.sizes import format_disk, format_size
 from mlx_minimax_m3.checkpoint.source import DEFAULT_SOURCE
 from mlx_minimax_m3.checkpoint.survey import Choice, Survey, smallest_mac
 from mlx_minimax_m3.cli.display import notify, printable
 from mlx_minimax_m3.cli.options import SIZE
-from mlx_minimax_m3.errors import CapacityError
+
+COARSE_ADVICE = "Plain rounding below 4 bits costs much accuracy; `m3 convert --calibrate FILE` loses less."
 
 
 @click.command()
@@ -72,7 +73,7 @@ def context_text(plan: MemoryPlan, machine: Machine) -> str:
 
 
 def _table(survey: Survey, choices: list[Choice], machine: Machine) -> list[str]:
-    rows = [("choice", "download", "disk", "weights", "context", "smallest Mac")]
+    rows: list[tuple[str, ...]] = [("choice", "download", "disk", "weights", "context", "smallest Mac")]
     for recipe, disk, memory in choices:
         mac = smallest_mac(memory)
         sizes = [format_disk(size) if size else "-" for size in (survey.download, disk)]
@@ -124,16 +125,6 @@ def _several(source: str, survey: Survey, machines: list[Machine], kv_bits: int 
 
 
 def _advice(source: str, survey: Survey, machine: Machine, kv_bits: int | None) -> list[str]:
-    try:
-        best = choose(survey.inventory, machine, kv_bits)
-    except CapacityError:
-        smallest = survey.choice(candidates(survey.inventory)[-1], kv_bits).plan.streamed()
-        mac = smallest_mac(smallest)
-        return [
-            "Nothing fits."
-            + (f" With experts read from the SSD, it takes {format_size(mac)}." if mac else "")
-        ]
-
     def commands(recipe: Recipe) -> str:
         chat = "m3 chat" + (f" --kv-bits {kv_bits}" if kv_bits else "")
         if recipe == KEEP:
@@ -141,21 +132,18 @@ def _advice(source: str, survey: Survey, machine: Machine, kv_bits: int | None) 
         named = "" if source == DEFAULT_SOURCE else f" {shlex.quote(source)}"
         return f"  m3 convert{named} {recipe.flags} && {chat}"
 
+    def least_memory(recipe: Recipe) -> str:
+        mac = smallest_mac(survey.choice(recipe, kv_bits).plan.streamed())
+        return f"a Mac with {format_size(mac)}" if mac else "more than any Mac has"
+
     lines = []
-    fits = survey.choice(best, kv_bits).plan.usable_context(machine.raised)
-    if fits:
+    if best := choose_resident(survey.inventory, machine, kv_bits):
         lines += ["The most faithful choice that fits in memory:", commands(best)]
-    if fits and best.bits in (2, 3):
-        lines += [
-            f"Plain rounding to {best.bits} bits costs accuracy; `--calibrate FILE` wins much of it back."
-        ]
-    if (not fits or best.bits in (2, 3)) and (
-        streamed := choose_streamed(survey.inventory, machine, kv_bits)
-    ):
-        pool = survey.choice(streamed, kv_bits).plan.streamed()
-        mac = format_size(smallest_mac(pool) or machine.total)
-        lines += [
-            f"Slower, with experts read from the SSD as they are needed (on Macs from {mac}):",
-            commands(streamed),
-        ]
-    return lines
+        if not best.coarse:
+            return lines
+        lines += [COARSE_ADVICE]
+    if streamed := choose_streamed(survey.inventory, machine, kv_bits):
+        lines += [f"Slower, with experts read from the SSD as needed (from {least_memory(streamed)}):"]
+        lines += [commands(streamed)]
+    smallest = candidates(survey.inventory)[-1]
+    return lines or [f"Nothing fits. With experts read from the SSD, it takes {least_memory(smallest)}."]

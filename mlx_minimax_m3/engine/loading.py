@@ -86,9 +86,13 @@ def open_engine(
     runner = (
         DSparkRunner(model, options.kv_bits, drafter.load()) if drafter else Runner(model, options.kv_bits)
     )
+    disk = None
+    if options.cache_dir:
+        identity = identify(folder, options) + (member.label if member else "")
+        disk = DiskCache(options.cache_dir, runner, identity)
     if member:
-        runner, limits = member.start(runner, limits)
-    disk = options.cache_dir and DiskCache(options.cache_dir, runner, identify(folder, options))
+        runner, limits = member.start(runner, limits, disk)
+        disk = disk and cast(DiskCache, runner)
     if drafter:
         make_drafter: Callable | None = partial(DSparkDrafter, cast(DSparkRunner, runner))
     else:

@@ -46,14 +46,14 @@ class Ranks:
 
     def tell(self, value: Any) -> None:
         """Rank 0 sends a value down the ring, and does not wait for it to go."""
-        line = json.dumps(value, separators=(",", ":")).encode() + b"\n"
+        line = json.dumps(value, separators=(",", ":"), default=int).encode() + b"\n"
         for start in range(0, len(line), _FRAME):
             self._pass_on(_array(line[start : start + _FRAME].ljust(_FRAME)))
 
     def listen(self) -> Any:
         """What rank 0 told next. Neighbours pass it on, so a pipeline's stages need not keep pace."""
-        line = b""
-        while b"\n" not in line:
+        line = bytearray()
+        while b"\n" not in line[-_FRAME:]:
             frame = mx.distributed.recv((_FRAME,), mx.uint8, self.previous, group=self.group)
             mx.eval(frame)
             line += np.array(frame).tobytes()

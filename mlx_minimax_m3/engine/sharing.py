@@ -22,8 +22,10 @@ from mlx_minimax_m3.checkpoint.sharding import (
     tensor_share,
 )
 from mlx_minimax_m3.checkpoint.tensors import Tensor, read_header, read_range
-from mlx_minimax_m3.engine.following import Leader, PipelinePasses, TensorPasses, follow
+from mlx_minimax_m3.engine.disk_cache import DiskCache
+from mlx_minimax_m3.engine.following import Crew, Leader
 from mlx_minimax_m3.engine.options import Options
+from mlx_minimax_m3.engine.passes import PipelinePasses, TensorPasses
 from mlx_minimax_m3.engine.ranks import Ranks
 from mlx_minimax_m3.engine.runner import Runner
 from mlx_minimax_m3.engine.scheduler import Limits
@@ -56,15 +58,21 @@ class Member:
             plan = MemoryPlan.of(self.checkpoint, options.kv_bits, options.prefill_step)
             plan.require(Machine.current(), options.context)
 
-    def start(self, runner: Runner, limits: Limits) -> tuple[Runner, Limits]:
+    @property
+    def label(self) -> str:
+        """What tells this rank's pages in a disk cache from those of any other share."""
+        return f"{self.share.parallel} {self._ranks.rank} of {self._ranks.size}, {self.share.layers}"
+
+    def start(self, runner: Runner, limits: Limits, disk: DiskCache | None) -> tuple[Leader, Limits]:
         """Wait for all to load. Rank 0 gets what it schedules with, and the others never return."""
         ranks = self._ranks
         limits = Limits(*map(min, zip(*ranks.gather(limits), strict=True)))
         passes = (TensorPasses if self.share.parallel == "tensor" else PipelinePasses)(ranks, runner)
+        crew = Crew(ranks, runner, passes, disk)
         if ranks.rank:
-            follow(ranks, runner, passes)
+            crew.follow()
         self.model.leading = True
-        return Leader(ranks, runner, passes), limits
+        return Leader(crew), limits
 
 
 def agree(ranks: Ranks, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
@@ -115,8 +123,6 @@ def _sampled(groups: Iterable[Iterable[Tensor]]) -> str:
 
 def _choose(ranks: Ranks, whole: Inventory, options: Options, notify: Callable[[str], None]) -> Share:
     """Tensor parallelism writes faster, so it is the default wherever every rank's share fits."""
-    if options.cache_dir:
-        raise InputError("--cache-dir does not work on several machines.")
     parallel, dspark = options.parallel, options.draft == "dspark"
     if options.expert_cache is not None:
         if parallel == "tensor":

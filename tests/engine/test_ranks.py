@@ -1,6 +1,7 @@
 """Several ranks against one. Each rank is a process, so a launch runs many cases."""
 
 import os
+import shutil
 import time
 from pathlib import Path
 from unittest.mock import patch
@@ -17,6 +18,7 @@ from mlx_minimax_m3.checkpoint.inventory import Inventory
 from mlx_minimax_m3.checkpoint.load import fill, load_model
 from mlx_minimax_m3.checkpoint.memory import MemoryPlan
 from mlx_minimax_m3.checkpoint.sharding import tensor_share
+from mlx_minimax_m3.engine import passes
 from mlx_minimax_m3.engine.drafting import DraftBudget
 from mlx_minimax_m3.engine.loading import open_engine
 from mlx_minimax_m3.engine.options import Options
@@ -24,6 +26,7 @@ from mlx_minimax_m3.engine.runner import Runner
 from mlx_minimax_m3.errors import InputError
 from tests.support.checkpoints import write_checkpoint
 from tests.support.drafter import write_drafter
+from tests.support.emulation import kernels_running, needs_emulator
 from tests.support.engine import random_prompt, request, run, run_all
 from tests.support.formats import PACKS, write_pack
 from tests.support.ranks import on_ranks, session
@@ -35,6 +38,10 @@ ODD = {"intermediate_size": 192, "shared_intermediate_size": 192, "num_hidden_la
 
 def brief(engine):
     return [run(engine, request(random_prompt(36), 3))]
+
+
+def long(engine):
+    return [run(engine, request(random_prompt(300), 3))]
 
 
 def busy(engine):
@@ -106,6 +113,24 @@ def test_eight_ranks_equal_one_with_the_real_shared_expert_and_copied_kv_heads(t
     assert_ranks_equal_one(8, {"tensor": (folder, TENSOR, "brief")})
 
 
+def through_kernels(folder):
+    # The emulator runs a kernel as it is called, so a pass cannot be built ahead of its command.
+    with kernels_running() as ran, patch.object(passes, "likely_next", lambda _: None), session():
+        return answer(Path(folder), TENSOR, "brief"), ran
+
+
+@needs_emulator
+def test_ranks_equal_one_through_the_kernels_at_the_width_of_an_eighth_of_an_expert(tmp_path):
+    shape = {"hidden_size": 128, "head_dim": 128, "num_attention_heads": 16, "num_hidden_layers": 2}
+    widths = {"intermediate_size": 768, "shared_intermediate_size": 768, "num_local_experts": 4}
+    folder = write_pack(tmp_path, "nvfp4", **shape, **widths)[0]
+    [found], ran = on_ranks(2, through_kernels, folder)[0]
+    [expected] = answer(folder, {}, "brief")
+    assert found[0] == expected[0]
+    np.testing.assert_allclose(found[1], expected[1], atol=2e-3)
+    assert {"project", "attention_decode", "experts_up", "experts_down"} <= ran.keys()
+
+
 def loss_and_gradients(model, place):
     """Of LoRA factors on one matrix of each kind. `place` gives the module and the factors to put on it."""
     layer = "language_model.model.layers.1"
@@ -150,7 +175,6 @@ def observe(folder):
     seen["refusals"] = [
         refusal([plain, folder / "other"][rank]),
         refusal(plain, kv_bits=[None, 8][rank]),
-        refusal(plain, cache_dir=folder),
         refusal(plain, parallel="tensor", expert_cache=1 << 20),
         refusal(plain, parallel="pipeline", draft="dspark"),
     ]
@@ -169,6 +193,14 @@ def observe(folder):
             engine = open_engine(deep, Options(prefill_step=48), notify=notices.append)
             seen[name] = [engine.context, notices]
             engine.close()
+
+    seen["restored"] = []
+    for parallel, lose in (("tensor", 0), ("tensor", 0), ("tensor", 1), ("pipeline", 0), ("pipeline", 0)):
+        pages = folder / f"pages-{rank}"
+        if lose and rank:
+            shutil.rmtree(pages)
+        with session():
+            seen["restored"] += answer(plain, {"parallel": parallel, "cache_dir": pages}, "long")
 
     with session(), spy(Runner, "launch") as launch, spy(Runner, "build") as build:
         try:
@@ -219,10 +251,10 @@ def seen(models):
 
 def test_every_rank_refuses_what_differs_or_cannot_work(seen):
     assert seen[0]["refusals"] == seen[1]["refusals"]
-    weights, kv_bits, cache_dir, streaming, dspark = seen[0]["refusals"]
+    weights, kv_bits, streaming, dspark = seen[0]["refusals"]
     assert "differ in their copy of the weights" in weights
     assert kv_bits == "The ranks differ in their --kv-bits: rank 0 has none, and rank 1 has 8."
-    assert "--cache-dir" in cache_dir and "--expert-cache" in streaming and "--draft dspark" in dspark
+    assert "--expert-cache" in streaming and "--draft dspark" in dspark
 
 
 def test_the_ranks_gradients_add_up_to_the_whole_models(models, seen):
@@ -231,6 +263,14 @@ def test_the_ranks_gradients_add_up_to_the_whole_models(models, seen):
     assert first_loss == second_loss == pytest.approx(loss, rel=1e-5)
     assert np.abs(gradients).max() > 0.01
     np.testing.assert_allclose(np.add(first, second), gradients, atol=1e-5)
+
+
+def test_a_cache_on_disk_counts_while_every_rank_has_its_part(models, seen):
+    [[tokens, logprobs, _]] = answer(models / "plain", {}, "long")
+    assert [cached for *_, cached in seen[0]["restored"]] == [0, 299, 0, 0, 299]
+    for found in seen[0]["restored"]:
+        assert found[0] == tokens
+        np.testing.assert_allclose(found[1], logprobs, atol=1e-4)
 
 
 def test_the_smallest_context_wins(seen):
