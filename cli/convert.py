@@ -18,7 +18,7 @@ from mlx_minimax_m3.checkpoint.source import DEFAULT_SOURCE
 from mlx_minimax_m3.checkpoint.survey import Survey
 from mlx_minimax_m3.cli.display import notify, printable, progress
 from mlx_minimax_m3.cli.options import SIZE
-from mlx_minimax_m3.cli.plan import context_text, needs_raising, raising_advice
+from mlx_minimax_m3.cli.plan import COARSE_ADVICE, context_text, needs_raising, raising_advice
 from mlx_minimax_m3.errors import InputError
 
 LARGE_DOWNLOAD = 10_000_000_000
@@ -82,6 +82,8 @@ def convert(
         if calibrator:
             notify(f"  sample    {calibrator.describe(conversion)}")
             calibrator.require_memory(conversion, Machine.current())
+        if recipe.coarse and not calibrator:
+            notify(COARSE_ADVICE)
         conversion.require_disk()
         if not yes and (size := conversion.download()) > LARGE_DOWNLOAD:
             _confirm(f"Download {format_disk(size)}?")

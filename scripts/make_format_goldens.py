@@ -26,7 +26,7 @@ ROWS, COLUMNS = 16, 128
 EXL3_SHAPE, EXL3_PROBES = (256, 128), 4
 EXL3_CASES = [("mul1", bits) for bits in (2, 3, 4, 5, 6, 8)] + [("mcg", 3), ("", 1), ("", 7)]
 
-# What the decoder needs of CUDA. Each thread runs to its end in turn, and twice, which stands in for the barrier.
+# What the decoder needs of CUDA. The threads run in turn, and twice over, which stands in for the barrier.
 HOST_CUDA = """
 #include <stdint.h>
 #define __device__
@@ -45,14 +45,15 @@ half __high2half(half2 v) { return v.y; }
 half __ushort_as_half(uint16_t v) { return half_uint16(v).as_half; }
 half __hadd(half a, half b) { return half(double(a) + double(b)); }
 half __hfma(half a, half b, half c) { return half(double(a) * double(b) + double(c)); }
-uint32_t __funnelshift_r(uint32_t low, uint32_t high, int n) { return (uint64_t(high) << 32 | low) >> (n & 31); }
+uint32_t __funnelshift_r(uint32_t lo, uint32_t hi, int n) { return (uint64_t(hi) << 32 | lo) >> (n & 31); }
 uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) {
     for (int i = 0; i < 32; i += 8) sum += (a >> i & 255) * (b >> i & 255);
     return sum;
 }
 uint32_t lop3(uint32_t a, uint32_t b, uint32_t c, uint32_t table) {
     uint32_t out = 0;
-    for (int i = 0; i < 32; i++) out |= (table >> ((a >> i & 1) << 2 | (b >> i & 1) << 1 | (c >> i & 1)) & 1) << i;
+    for (int i = 0; i < 32; i++)
+        out |= (table >> ((a >> i & 1) << 2 | (b >> i & 1) << 1 | (c >> i & 1)) & 1) << i;
     return out;
 }
 """
@@ -90,7 +91,10 @@ def compressed_tensors_cases():
         scheme = QuantizationScheme(targets=["Linear"], weights=weights)
         yield name, *case(PackedQuantizationCompressor, scheme, weight().bfloat16())
     w, scheme = weight(), preset_name_to_scheme("NVFP4A16", ["Linear"])
-    yield "nvfp4", *case(NVFP4PackedCompressor, scheme, w, weight_global_scale=generate_gparam(w.min(), w.max()))
+    yield (
+        "nvfp4",
+        *case(NVFP4PackedCompressor, scheme, w, weight_global_scale=generate_gparam(w.min(), w.max())),
+    )
 
 
 def modelopt_cases():
@@ -106,6 +110,7 @@ def modelopt_cases():
 
 def quark_cases():
     from quark.torch.export.nn.modules.qparamslinear import QParamsLinear
+    from quark.torch.export.utils import _fix_state_dict_key_on_save
     from quark.torch.quantization.config import config
     from quark.torch.quantization.nn.modules.quantize_linear import QuantLinear
 
@@ -120,7 +125,8 @@ def quark_cases():
         quantised = QuantLinear.from_float(linear, config.QLayerConfig(weight=spec.to_quantization_spec()))
         quantised(torch.eye(COLUMNS))
         exported = QParamsLinear(quantised, "quark", "reorder")
-        yield name, exported.state_dict(), exported(torch.eye(COLUMNS)).T
+        stored = {_fix_state_dict_key_on_save(key)[0]: value for key, value in exported.state_dict().items()}
+        yield name, stored, exported(torch.eye(COLUMNS)).T
 
 
 def exl3_cases(checkout):
@@ -153,7 +159,11 @@ def exl3_cases(checkout):
         layer = SimpleNamespace(su=None, sv=None, get_inner_weight_tensor=inner.clone, **stored)
         probes = torch.arange(EXL3_PROBES * columns).reshape(-1, columns).double().square().sin().float()
         marker = {codebook: torch.tensor(0, dtype=torch.int32)} if codebook else {}
-        yield f"exl3-{codebook or 'plain'}-{bits}", stored | marker, probes @ makers["get_weight_tensor"](layer)
+        yield (
+            f"exl3-{codebook or 'plain'}-{bits}",
+            stored | marker,
+            probes @ makers["get_weight_tensor"](layer),
+        )
 
 
 def host_decoder(sources, bits, codebook):
@@ -166,7 +176,15 @@ def host_decoder(sources, bits, codebook):
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(folder, "decoder.cpp"), Path(folder, f"decoder{bits}{codebook}.so")
         source.write_text(HOST_CUDA + text + HOST_ENTRY)
-        options = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-fno-exceptions", "-shared", f"-DBITS={bits}", f"-DCODEBOOK={codebook}"]
+        options = [
+            "-std=c++17",
+            "-O1",
+            "-fno-strict-aliasing",
+            "-fno-exceptions",
+            "-shared",
+            f"-DBITS={bits}",
+            f"-DCODEBOOK={codebook}",
+        ]
         subprocess.run([sys.executable, "-m", "ziglang", "cc", *options, source, "-o", library], check=True)
         return ctypes.CDLL(library).decode_tile
 

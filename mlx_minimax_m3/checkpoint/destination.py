@@ -13,6 +13,9 @@ from mlx_minimax_m3.checkpoint.source import WORK
 from mlx_minimax_m3.config import Json, read_json
 from mlx_minimax_m3.errors import CheckpointError, InputError
 
+# What macOS leaves in folders, the second on disks that are not its own format.
+_FINDERS = (".DS_Store", "._")
+
 
 class Destination:
     def __init__(self, folder: Path) -> None:
@@ -49,7 +52,7 @@ class Destination:
         if not isinstance(found, dict):
             if self.folder.exists() and not self.folder.is_dir():
                 raise InputError(f"{self.folder} is a file; give a new or empty folder.")
-            if any(path.name not in (WORK, ".DS_Store") for path in self.folder.glob("*")):
+            if any(not path.name.startswith((WORK, *_FINDERS)) for path in self.folder.glob("*")):
                 raise InputError(f"{self.folder} already holds other files; give a new or empty folder.")
             return
         if self.finished:
@@ -90,7 +93,7 @@ class Destination:
     def publish(self, config: Json) -> None:
         """Move the output into place, config.json last. Interrupted, it can be called again."""
         write_json(self.work / "config.json", config)
-        for path in self.output.iterdir():
+        for path in self.output.glob("[!.]*"):
             path.replace(self.folder / path.name)
         sync(self.folder)
         (self.work / "config.json").replace(self._config)

@@ -25,8 +25,8 @@ def decode(trellis: mx.array, suh: mx.array, svh: mx.array, codebook: str) -> mx
     last, shift = (mx.array(part) for part in _windows(width // TILE))
     # With the tile's place first, each gather moves whole rows of tiles.
     states = (mx.contiguous(pairs.transpose(2, 1, 0))[last] >> shift[:, None, None]) & 0xFFFF
-    q = mx.array(_values(codebook))[states].reshape(TILE, TILE, tiles_out, tiles_in)
-    q = q.transpose(3, 1, 2, 0).reshape(len(suh), -1, BLOCK)
+    q = mx.take_along_axis(mx.array(_values(codebook)), states.flatten(), axis=0)
+    q = q.reshape(TILE, TILE, tiles_out, tiles_in).transpose(3, 1, 2, 0).reshape(len(suh), -1, BLOCK)
     q = (mx.hadamard_transform(q).reshape(len(suh), -1) * svh).T
     return mx.hadamard_transform(q.reshape(len(svh), -1, BLOCK)).reshape(len(svh), -1) * suh
 

@@ -4,6 +4,8 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from typing import Self
 
+import mlx.core as mx
+
 from mlx_minimax_m3.checkpoint.binding import Checkpoint
 from mlx_minimax_m3.checkpoint.inventory import Inventory
 from mlx_minimax_m3.checkpoint.machine import Machine
@@ -19,7 +21,7 @@ PREFILL_STEP = 2048
 MIN_CONTEXT = 1024
 """A model that leaves room for fewer tokens than this does not fit."""
 # Scores that one tile of attention or selection holds, as in ops/attention.py.
-_TILE_SCORES = 1 << 21
+_CPU_TILE, _GPU_TILE = 1 << 21, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,16 @@ class MemoryPlan:
         config, rows = self.config, min(self.prefill_step, context)
         pairs = config.experts_per_token * any(config.expert_layers)
         experts = pairs * (2 * config.hidden_size + 3 * config.expert_width) + 3 * config.shared_width
-        attention = 4 * (config.heads + config.kv_heads) * config.head_dim
-        per_row = max(experts, 4 * config.dense_width, attention) + 4 * config.hidden_size
-        scores = 3 * min(_TILE_SCORES, rows * config.heads * context)
+        mlp = rows * max(experts, 4 * config.dense_width * (not all(config.expert_layers))) * self.itemsize
+        keys = min(context, config.sparse.budget) if all(config.sparse_layers) else context
+        per_query = max(config.heads * keys, config.sparse.index_heads * context)
+        # A tile's scores are FP32, and are held masked and as weights too.
+        scores = 3 * 4 * min(_CPU_TILE if mx.default_device() == mx.cpu else _GPU_TILE, rows * per_query)
+        # MLX frees the heads and the residual stream only as the operations after them finish.
+        carried = 4 * ((config.heads + config.kv_heads) * config.head_dim + config.hidden_size)
         # One layer at a time holds both its old buffers and its grown ones.
         growth = context * max(map(self._layer_cache, config.sparse_layers))
-        return rows * per_row * self.itemsize + 4 * (scores + config.vocab_size) + growth
+        return max(mlp, scores) + rows * carried * self.itemsize + 4 * config.vocab_size + growth
 
     def peak(self, context: int) -> int:
         return self.weights + self.cache(context) + self.working(context)

@@ -11,7 +11,7 @@ from mlx_minimax_m3.checkpoint.source import locate_source
 
 DRAFTER = "dspark"
 # Kept beside the weights: the tokenizer, templates, configs, the code that those name, and the licence.
-_SIDE_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".py")
+_SIDE_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _SIDE_NAMES = ("LICENSE", "LICENCE", "NOTICE")
 # These describe the source's weights, and would mislead a reader of the conversion's.
 _REPLACED = ("config.json", "hf_quant_config.json", "quantization_config.json", "quantize_config.json")
@@ -44,7 +44,9 @@ class Origin(Protocol):
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, path.resolve().name
-        found = [file for pattern in ("*", f"{DRAFTER}/*") for file in path.glob(pattern) if file.is_file()]
+        found = [
+            file for pattern in ("[!.]*", f"{DRAFTER}/[!.]*") for file in path.glob(pattern) if file.is_file()
+        ]
         self.files = {str(file.relative_to(path)): file.stat().st_size for file in sorted(found)}
         self._used = [name for name in self.files if name.endswith((".safetensors", "config.json"))]
         self.modified = max((path / name).stat().st_mtime_ns for name in self._used)

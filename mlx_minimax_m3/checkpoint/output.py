@@ -62,7 +62,7 @@ class Output:
             raise ValueError(f"{array.dtype} {array.shape} does not belong in {name}, which is {place}")
         with place.file.open("r+b") as file:
             file.seek(offset + (row * array.nbytes // len(array) if row else 0))
-            file.write(bytes_of(mx.contiguous(mx.atleast_1d(array))).data)
+            file.write(bytes_of(mx.contiguous(array if array.ndim else array[None])).data)
         self._unsynced.add(place.file)
 
     def sync(self) -> None:

@@ -14,7 +14,7 @@ GROUP_SIZE = 64
 # Errors in these change which blocks are read and which token comes next, and they are small.
 _SENSITIVE, _SENSITIVE_BITS = ("index_q_proj", "index_k_proj", "lm_head"), 6
 # A width is worth choosing only if it leaves room for this many tokens.
-_USEFUL_CONTEXT = 16384
+_USEFUL_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ class Recipe:
             raise InputError(f"Widths must be among {AFFINE_BITS}, and the group size among {AFFINE_GROUPS}.")
         if self.trunk_bits == self.bits:
             object.__setattr__(self, "trunk_bits", None)
+
+    @property
+    def coarse(self) -> bool:
+        return self.bits in (2, 3)
 
     @property
     def flags(self) -> str:
@@ -98,17 +102,21 @@ def candidates(source: Inventory) -> list[Recipe]:
     return [KEEP, *filter(narrows, _LADDER)]
 
 
-def choose(source: Inventory, machine: Machine, kv_bits: int | None = None) -> Recipe:
+def choose(source: Inventory, machine: Machine) -> Recipe:
     """The most faithful recipe that fits; failing that, the one to run with experts read on demand."""
+    if recipe := choose_resident(source, machine) or choose_streamed(source, machine):
+        return recipe
+    raise MemoryPlan.of(candidates(source)[-1].apply(source)).streamed().refusal(machine, None)
+
+
+def choose_resident(source: Inventory, machine: Machine, kv_bits: int | None = None) -> Recipe | None:
+    """The most faithful recipe that fits whole, with macOS's GPU limit raised if need be."""
     plans = {recipe: MemoryPlan.of(recipe.apply(source), kv_bits) for recipe in candidates(source)}
     for context in (min(_USEFUL_CONTEXT, source.config.text.context), 1):
         for recipe, plan in plans.items():
             if plan.usable_context(machine.raised) >= context:
                 return recipe
-    if streamed := choose_streamed(source, machine, kv_bits):
-        return streamed
-    smallest = [*plans.values()][-1].streamed()
-    raise smallest.refusal(machine, None)
+    return None
 
 
 def choose_streamed(source: Inventory, machine: Machine, kv_bits: int | None = None) -> Recipe | None:

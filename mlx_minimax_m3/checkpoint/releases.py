@@ -13,7 +13,7 @@ from mlx_minimax_m3.ops.matrix import Quant
 
 _LAYERS, _DENSE_LAYERS = 60, 3
 _BF16 = 2
-_OTHER_BYTES = 5_800_000  # norms, biases and the patch embedding
+_OTHER_BYTES = 8_800_000  # norms, biases and the patch embedding
 
 
 class Release(NamedTuple):

@@ -7,6 +7,7 @@ rows, be read straight into its place.
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -89,7 +90,7 @@ def shard_names(files: Collection[str], index: Json | None) -> list[str]:
     listed = {name for name in listed if "/" not in name}
     # Some conversions carry their source's index, which names none of their own files.
     if listed.isdisjoint(files):
-        return sorted(name for name in files if name.startswith("model") and name.endswith(".safetensors"))
+        return sorted(name for name in files if re.fullmatch(r"model[^/]*\.safetensors", name))
     if missing := sorted(listed.difference(files)):
         raise CheckpointError(
             f"The checkpoint lacks {len(missing)} of its {len(listed)} weight files, such as {missing[0]}; "

@@ -30,7 +30,7 @@ from mlx_minimax_m3.errors import CapacityError, CheckpointError, InputError
 from mlx_minimax_m3.ops.matrix import Quant
 from tests.support.checkpoints import write_checkpoint
 from tests.support.compare import contents, logits_of
-from tests.support.formats import PACKS
+from tests.support.formats import PACKS, write_pack
 
 LAYER = "language_model.model.layers.1"
 ROUTED = f"{LAYER}.block_sparse_moe.switch_mlp.down_proj"
@@ -79,11 +79,15 @@ def half_done(small, tmp_path):
 def test_weights_are_mlxs_own_rounding(small, tmp_path, monkeypatch, bits):
     monkeypatch.setattr(converting, "CHUNK", 1)
     folder = convert(small, tmp_path / "out", Recipe(bits))
-    source, result = ({k: v for f in d.glob("*.safetensors") for k, v in mx.load(str(f)).items()} for d in (small, folder))
+    source, result = (
+        {k: v for f in d.glob("*.safetensors") for k, v in mx.load(str(f)).items()} for d in (small, folder)
+    )
     experts = mx.stack([source[f"{LAYER}.block_sparse_moe.experts.{e}.w2.weight"] for e in range(2)])
     embedding = "language_model.model.embed_tokens"
     for name, weight in ((ROUTED, experts), (embedding, source[f"{embedding}.weight"])):
-        for suffix, expected in zip(("weight", "scales", "biases"), mx.quantize(weight, 64, bits), strict=True):
+        for suffix, expected in zip(
+            ("weight", "scales", "biases"), mx.quantize(weight, 64, bits), strict=True
+        ):
             assert result[f"{name}.{suffix}"].dtype == expected.dtype
             assert mx.array_equal(result[f"{name}.{suffix}"], expected)
 
@@ -100,16 +104,25 @@ def test_each_part_gets_its_precision(pack, tmp_path):
 
 
 def test_a_width_that_groups_do_not_divide_takes_a_smaller_group_or_none(tmp_path):
-    source = write_checkpoint(tmp_path / "in", vision=False, intermediate_size=96, shared_intermediate_size=40)
+    source = write_checkpoint(
+        tmp_path / "in", vision=False, intermediate_size=96, shared_intermediate_size=40
+    )
     found = quants(convert(source, tmp_path / "out"))
     assert found[ROUTED] == Quant(32, 4)
     assert found[f"{LAYER}.block_sparse_moe.shared_experts.down_proj"] is None
 
 
 @pytest.mark.parametrize("name", [name for name in PACKS if name != "exl3"])
-def test_keep_loses_nothing(pack, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(converting, "CHUNK", 1)
+def test_keep_loses_nothing(pack, tmp_path, name):
     source = pack(name)[0]
+    np.testing.assert_array_equal(logits_of(convert(source, tmp_path / "out", KEEP)), logits_of(source))
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4-attn-fp8", "int4"])
+def test_keep_loses_nothing_of_matrices_that_take_several_chunks(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(converting, "CHUNK", 1)
+    widths = {"intermediate_size": 320, "dense_intermediate_size": 320, "num_local_experts": 2}
+    source = write_pack(tmp_path, name, num_hidden_layers=2, **widths)[0]
     np.testing.assert_array_equal(logits_of(convert(source, tmp_path / "out", KEEP)), logits_of(source))
 
 
@@ -141,7 +154,13 @@ def test_the_output_records_its_making_and_keeps_the_licence_and_drafter(small, 
     conversion.run()
     made = contents(tmp_path / "out")
     assert contents(small) == before
-    for name in ("LICENSE", "dspark/config.json", "dspark/model.safetensors", "tokenizer.json", "chat_template.jinja"):
+    for name in (
+        "LICENSE",
+        "dspark/config.json",
+        "dspark/model.safetensors",
+        "tokenizer.json",
+        "chat_template.jinja",
+    ):
         assert made[name] == before[name]
     assert "hf_quant_config.json" not in made and not [name for name in made if name.startswith(".")]
     record = json.loads(made["config.json"])["mlx_minimax_m3"]
@@ -156,7 +175,9 @@ def test_the_output_records_its_making_and_keeps_the_licence_and_drafter(small, 
     assert conversion.size == pytest.approx(sum(map(len, made.values())), rel=0.05)
 
 
-def test_stopped_at_any_write_it_loads_as_nothing_and_finishes_with_the_same_bytes(small, tmp_path, monkeypatch):
+def test_stopped_at_any_write_it_loads_as_nothing_and_finishes_with_the_same_bytes(
+    small, tmp_path, monkeypatch
+):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(steps, "STEP_BYTES", 100_000)
     expected = contents(convert(small, tmp_path / "whole"))
@@ -197,9 +218,13 @@ def test_a_killed_process_is_resumed_without_repeating_its_work(small, tmp_path)
         job = convert.Conversion(origin.open_origin(sys.argv[1]), pathlib.Path(sys.argv[2]), recipe.Recipe(4))
         job.run(lambda done, total: done > total / 2 and os.kill(os.getpid(), signal.SIGKILL))
     """
-    assert subprocess.run([sys.executable, "-c", script, small, tmp_path / "out"]).returncode == -signal.SIGKILL
+    assert (
+        subprocess.run([sys.executable, "-c", script, small, tmp_path / "out"]).returncode == -signal.SIGKILL
+    )
     reports = []
-    Conversion(open_origin(small), tmp_path / "out", FOUR).run(lambda done, total: reports.append(done / total))
+    Conversion(open_origin(small), tmp_path / "out", FOUR).run(
+        lambda done, total: reports.append(done / total)
+    )
     assert 0.5 < reports[0] < reports[-1] == 1
     assert contents(tmp_path / "out") == contents(convert(small, tmp_path / "whole"))
 

@@ -70,7 +70,10 @@ def test_a_cut_inside_a_group_is_refused():
     ("tensors", "message"),
     [
         ({"qweight": ("I32", 16, 16), "qzeros": ("I32", 1, 2), "scales": ("F16", 1, 16)}, "GPTQ"),
-        ({"weight": ("F8_E4M3", 256, 128), "weight_scale_inv": ("F32", 2, 1)}, r"weight_scale_inv F32 \[2, 1\]"),
+        (
+            {"weight": ("F8_E4M3", 256, 128), "weight_scale_inv": ("F32", 2, 1)},
+            r"weight_scale_inv F32 \[2, 1\]",
+        ),
         ({"weight": ("F8_E4M3", 16, 128)}, "weight F8_E4M3"),
         ({"weight": ("U8", 16, 64), "weight_scale": ("F8_E4M3", 16, 4)}, "weight_scale F8_E4M3"),
         ({"weight": ("BF16", 16, 128), "pre_quant_scale": ("BF16", 128)}, "pre_quant_scale"),

@@ -134,7 +134,9 @@ def test_memory_and_disk_are_checked_before_any_download(hub, pack, monkeypatch)
     assert not hub.downloads
 
 
-@pytest.mark.parametrize(("name", "message"), [("maker/absent", "neither a folder"), (f"{ID}@v9", "no such revision")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("maker/absent", "neither a folder"), (f"{ID}@v9", "no such revision")]
+)
 def test_a_wrong_id_is_explained(hub, name, message):
     with pytest.raises(CheckpointError, match=message):
         find_model(name, print)

@@ -57,7 +57,9 @@ def test_every_tensor_of_a_release_is_bound_once(reference_data, release):
     listed = listed_tensors(reference_data / release)
     checkpoint = full_size_checkpoint(reference_data, release)
     bound = [*checkpoint.arrays.values(), *(t for s in checkpoint.matrices.values() for t in s.tensors())]
-    weights = [tensor for name, tensor in listed.items() if not name.endswith(("input_scale", "input_global_scale"))]
+    weights = [
+        tensor for name, tensor in listed.items() if not name.endswith(("input_scale", "input_global_scale"))
+    ]
     assert sorted((t.offset, t.nbytes) for t in bound) == [(t.offset, t.nbytes) for t in weights]
     moe = full_size_model(reference_data, release).layers[59].block_sparse_moe
     assert moe.switch_mlp.down_proj.shape == (128, 6144, 3072)
@@ -116,7 +118,10 @@ def test_a_wrong_tensor_is_named(copy, change, message):
         (lambda path: path.unlink(), "lacks 1 of its 3 weight files"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cut short"),
         (lambda path: path.write_bytes(b""), "not a safetensors file"),
-        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "not a safetensors file"),
+        (
+            lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
+            "not a safetensors file",
+        ),
         (lambda path: path.write_bytes(path.read_bytes().replace(b"shape", b"shap_", 1)), "damaged header"),
     ],
 )
@@ -149,7 +154,9 @@ def test_a_later_format_version_is_refused(copy):
         load_model(copy)
 
 
-def test_the_model_is_the_argument_then_the_variable_then_the_newest_then_the_demo(copy, tmp_path, monkeypatch):
+def test_the_model_is_the_argument_then_the_variable_then_the_newest_then_the_demo(
+    copy, tmp_path, monkeypatch
+):
     monkeypatch.setenv("M3_HOME", str(tmp_path / "home"))
     notices = []
     assert find_model(None, notices.append) == DEMO and "demo" in notices[0]
@@ -166,7 +173,12 @@ def test_the_model_is_the_argument_then_the_variable_then_the_newest_then_the_de
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("./absent", "no folder"), ("absent", "not a hub id"), (".", "no config.json"), (f"copy/{SHARD}", "is a file")],
+    [
+        ("./absent", "no folder"),
+        ("absent", "not a hub id"),
+        (".", "no config.json"),
+        (f"copy/{SHARD}", "is a file"),
+    ],
 )
 def test_a_wrong_model_argument_is_explained(copy, monkeypatch, source, message):
     monkeypatch.chdir(copy.parent)

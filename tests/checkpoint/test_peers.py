@@ -61,7 +61,9 @@ def test_we_read_mlx_vlms_own_quantised_layout(pack, tmp_path):
     from mlx_vlm.utils import load_model, save_weights
 
     source = pack("plain")[0]
-    model, config = quantize_model(load_model(source), json.loads((source / "config.json").read_text()), 64, 4)
+    model, config = quantize_model(
+        load_model(source), json.loads((source / "config.json").read_text()), 64, 4
+    )
     save_weights(tmp_path, model)
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert model.layers[1].block_sparse_moe.pack_shared_expert

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints in each published format and layout, each beside a plain FP32 twin of equal values."""
+"""Tiny random checkpoints in each published format and layout, each with an FP32 twin of equal values."""
 
 import json
 import re
@@ -38,7 +38,9 @@ def write_folder(folder, config, tensors, shards=3):
     """Shards are cut by count from the sorted names, so that one matrix's tensors can span two."""
     folder.mkdir(parents=True)
     names = sorted(tensors)
-    files = {n: f"model-{i * shards // len(names) + 1:05}-of-{shards:05}.safetensors" for i, n in enumerate(names)}
+    files = {
+        n: f"model-{i * shards // len(names) + 1:05}-of-{shards:05}.safetensors" for i, n in enumerate(names)
+    }
     for file in set(files.values()):
         save(folder / file, {name: tensors[name] for name in names if files[name] == file})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
@@ -78,7 +80,11 @@ def mxfp4(w):
 def nvfp4(w, style="release"):
     divisor = np.array(2688 / np.abs(w).max(), np.float32)
     codes, scales, values = _mlx(w * divisor, mode="nvfp4")
-    data, scale, one = codes.view(np.uint8), {"weight_scale": Typed("F8_E4M3", scales)}, np.ones((), np.float32)
+    data, scale, one = (
+        codes.view(np.uint8),
+        {"weight_scale": Typed("F8_E4M3", scales)},
+        np.ones((), np.float32),
+    )
     tensors = {
         "release": scale | {"weight_packed": data, "weight_global_scale": divisor, "input_global_scale": one},
         "modelopt": scale | {"weight": data, "weight_scale_2": np.array(1 / divisor), "input_scale": one},
@@ -116,8 +122,12 @@ def trellis(w):
     if rows % 128 or columns % 128:
         return {"weight": w.astype(np.float16)}, w.astype(np.float16).astype(np.float32)
     random = np.random.default_rng(w[0, :4].view(np.uint32))
-    codes = random.integers(-(2**15), 2**15, (columns // 16, rows // 16, 16 * random.integers(2, 7)), np.int16)
-    suh, svh = (random.choice([-1, 1], n).astype(np.float16) * np.float16(w.std() ** 0.5) for n in (columns, rows))
+    codes = random.integers(
+        -(2**15), 2**15, (columns // 16, rows // 16, 16 * random.integers(2, 7)), np.int16
+    )
+    suh, svh = (
+        random.choice([-1, 1], n).astype(np.float16) * np.float16(w.std() ** 0.5) for n in (columns, rows)
+    )
     values = np.array(exl3.decode(mx.array(codes), mx.array(suh), mx.array(svh), "mul1"))
     return {"trellis": codes, "suh": suh, "svh": svh, "mul1": np.zeros((), np.int32)}, values
 
@@ -223,7 +233,7 @@ PACKS = {
 
 
 def write_pack(folder, name, *, seed=0, shards=3, **overrides):
-    """Write `folder/packed` as `PACKS[name]` says, and `folder/twin`; return both. `overrides` are `tiny_config`'s."""
+    """Write and return `folder/packed`, as `PACKS[name]` says, and `folder/twin`."""
     pack, folder = PACKS[name], Path(folder)
     if name == "exl3":
         overrides = {"hidden_size": 128, "intermediate_size": 128, "num_local_experts": 4} | overrides

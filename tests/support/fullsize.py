@@ -36,5 +36,5 @@ def full_size_checkpoint(reference_data, release="MiniMax-M3.1-Flash"):
 
 
 def full_size_model(reference_data, release="MiniMax-M3.1-Flash"):
-    """A model of unevaluated zeros in the release's formats: build graphs with it, and never evaluate them."""
+    """A model of unevaluated zeros in the release's formats: build graphs with it, but evaluate none."""
     return outline_model(full_size_checkpoint(reference_data, release))
