@@ -98,13 +98,12 @@ def main():
         fair = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / args.ranks
         results = on_ranks(args.ranks, one_rank, folder, args.rounds)
         alone = run(open_engine(folder, Options(draft="off")), request(random_prompt(PROMPT), REPLY)).tokens
-    print(
-        "engine | prefill tok/s | decode tok/s | weights, peak in loading (x fair share) | reply as on one rank"
-    )
+    print("engine | prefill tok/s | decode tok/s | weights, peak in loading (x fair share) | as one rank")
     for name, runs in results[0][0].items():
         speeds = [f"{max(each[key] for each in runs):.1f}" for key in ("prefill", "decode")]
         every = [each for rank, _ in results for each in rank[name]]
         sizes = ", ".join(f"{max(each[key] for each in every) / fair:.2f}" for key in ("weights", "loading"))
+        # mlx-lm's loop runs on past a stop token.
         same = all(each["reply"][: len(alone)] == alone for each in runs)
         print(name, *speeds, sizes, "yes" if same else "no", sep=" | ")
     print(f"An idle rank uses {max(idle for _, idle in results):.1%} of a core.")

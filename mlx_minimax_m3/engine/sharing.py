@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mlx_minimax_m3.checkpoint.binding import Checkpoint
+from mlx_minimax_m3.checkpoint.drafter import BoundDrafter
 from mlx_minimax_m3.checkpoint.inventory import Inventory
 from mlx_minimax_m3.checkpoint.machine import Machine
 from mlx_minimax_m3.checkpoint.memory import MemoryPlan
@@ -56,6 +57,8 @@ class Member:
         if self.share.parallel == "tensor":
             # Only a pipeline can fall back on reading experts from the SSD.
             plan = MemoryPlan.of(self.checkpoint, options.kv_bits, options.prefill_step)
+            if options.draft == "dspark":
+                plan = BoundDrafter.open(whole).added_to(plan)
             plan.require(Machine.current(), options.context)
 
     @property
@@ -123,11 +126,17 @@ def _sampled(groups: Iterable[Iterable[Tensor]]) -> str:
 
 def _choose(ranks: Ranks, whole: Inventory, options: Options, notify: Callable[[str], None]) -> Share:
     """Tensor parallelism writes faster, so it is the default wherever every rank's share fits."""
+    if options.adapter:
+        raise InputError("--adapter does not work on several machines; merge it with `m3 convert --adapter`.")
     parallel, dspark = options.parallel, options.draft == "dspark"
     if options.expert_cache is not None:
         if parallel == "tensor":
             raise InputError("On several machines, --expert-cache needs --parallel pipeline.")
         parallel = "pipeline"
+    if dspark:
+        if parallel == "pipeline":
+            raise InputError("--draft dspark needs --parallel tensor; it does not work in a pipeline.")
+        parallel = "tensor"
     memory = Machine.current().usable
     if parallel == "tensor" or not (parallel or tensor_obstacle(whole.config.text, ranks.size)):
         share = tensor_share(whole, ranks.rank, ranks.size, inputs=dspark)
@@ -136,8 +145,6 @@ def _choose(ranks: Ranks, whole: Inventory, options: Options, notify: Callable[[
         if parallel or all(ranks.gather(plan.usable_context(memory) >= needed)):
             notify(f"Tensor parallelism: each of {ranks.size} ranks has a part of every layer.")
             return share
-    if dspark:
-        raise InputError("--draft dspark needs --parallel tensor; it does not work in a pipeline.")
     shares = pipeline_shares(whole, ranks.gather(memory))
     notify(f"A pipeline of {ranks.size} ranks, with {layer_counts(shares)} layers.")
     return shares[ranks.rank]
