@@ -9,7 +9,7 @@ from mlx_minimax_m3.checkpoint.formats import NVFP4
 from mlx_minimax_m3.checkpoint.names import is_routed
 from mlx_minimax_m3.checkpoint.stored import Stored, parts_of
 from mlx_minimax_m3.checkpoint.tensors import Reader
-from mlx_minimax_m3.config import Json
+from mlx_minimax_m3.config import Json, TextConfig
 from mlx_minimax_m3.ops.matrix import Matrix, Quant
 
 _STALE = ("quantization", "quantization_config", "nvfp4_experts", "pack_shared_expert", RECORD)
@@ -43,7 +43,10 @@ def export_config(source: Checkpoint, quants: Mapping[str, Quant | None], record
 
     config = fresh(source.raw_config)
     text = fresh(config.get("text_config") or {k: v for k, v in config.items() if k != "vision_config"})
-    if source.config.vision is None:
+    text = _as_released(text, source.config.text)
+    if vision := source.config.vision:
+        config["vision_config"] = config["vision_config"] | {"rope_theta": vision.rope_theta}
+    else:
         config.pop("vision_config", None)
     config |= {"model_type": "minimax_m3_vl", "text_config": text | {"pack_shared_expert": False}}
     entries = {name: quant for name, quant in quants.items() if quant}
@@ -58,3 +61,28 @@ def export_config(source: Checkpoint, quants: Mapping[str, Quant | None], record
             name: quant._asdict() for name, quant in entries.items()
         }
     return config | {RECORD: record}
+
+
+def _as_released(raw: Json, config: TextConfig) -> Json:
+    """Restore the keys that transformers renames when it saves, without which mlx-vlm misreads a config."""
+    if "layer_types" not in raw:
+        return raw
+    sparse, layers = config.sparse, list(map(int, config.sparse_layers))
+    return {key: value for key, value in raw.items() if not key.endswith("layer_types")} | {
+        "rope_theta": config.rope_theta,
+        "rotary_dim": config.rotary_dim,
+        "partial_rotary_factor": config.rotary_dim / config.head_dim,
+        "moe_layer_freq": list(map(int, config.expert_layers)),
+        "sparse_attention_config": {
+            "use_sparse_attention": True,
+            "sparse_index_dim": sparse.index_dim,
+            "sparse_num_index_heads": sparse.index_heads,
+            "sparse_topk_blocks": sparse.top_k,
+            "sparse_block_size": sparse.block_size,
+            "sparse_score_type": "max",
+            "sparse_init_block": 0,
+            "sparse_local_block": sparse.local_blocks,
+            "sparse_attention_freq": layers,
+            "sparse_disable_index_value": layers,
+        },
+    }

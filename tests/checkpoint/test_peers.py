@@ -1,6 +1,7 @@
 """Conversions travel both ways between this project, mlx-lm and mlx-vlm."""
 
 import json
+import shutil
 
 import mlx.core as mx
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 from mlx_minimax_m3.checkpoint.convert import Conversion
 from mlx_minimax_m3.checkpoint.origin import open_origin
 from mlx_minimax_m3.checkpoint.recipe import KEEP, Recipe
+from tests.model.cases import GOLDENS, RESAVED
+from tests.support.checkpoints import write_checkpoint
 from tests.support.compare import TOKENS, logits_of
 
 
@@ -54,6 +57,16 @@ def _uncompiled():
 def test_a_peer_reads_our_output(pack, tmp_path, name, recipe, peer):
     Conversion(open_origin(pack(name)[0]), tmp_path, recipe).run()
     np.testing.assert_allclose(peer(tmp_path), logits_of(tmp_path), atol=1e-3)
+
+
+@pytest.mark.parametrize("peer", [mlx_lm_logits, mlx_vlm_logits])
+def test_a_peer_reads_the_conversion_of_a_config_that_transformers_saved(tmp_path, peer):
+    source = write_checkpoint(tmp_path / "in", **RESAVED)
+    expected = logits_of(source)
+    shutil.copyfile(GOLDENS / "resaved_config.json", source / "config.json")
+    Conversion(open_origin(source), tmp_path / "out", KEEP).run()
+    np.testing.assert_array_equal(logits_of(tmp_path / "out"), expected)
+    np.testing.assert_allclose(peer(tmp_path / "out"), expected, atol=1e-3)
 
 
 def test_we_read_mlx_vlms_own_quantised_layout(pack, tmp_path):
