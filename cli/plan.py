@@ -96,7 +96,8 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _several(source: str, survey: Survey, machines: list[Machine], kv_bits: int | None) -> list[str]:
-    rows, limited = [("choice", "disk on each", "parallel", "most weights", "context")], {}
+    rows = [("choice", "disk on each", "parallel", "most weights", "context")]
+    limited: dict[Machine, None] = {}
     for recipe in candidates(survey.inventory):
         whole, disk = recipe.apply(survey.inventory), survey.choice(recipe).disk
         first = ("as it is" if recipe == KEEP else recipe.flags, format_disk(disk) if disk else "-")
