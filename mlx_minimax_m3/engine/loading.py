@@ -65,6 +65,11 @@ def open_engine(
     checkpoint.require_loadable()
     _check_kv_bits(checkpoint.config.text, options.kv_bits)
     processor = Processor(folder, checkpoint.config)
+    adapter = None
+    if options.adapter:
+        from mlx_minimax_m3.checkpoint.adapter import Adapter
+
+        adapter = Adapter.open(options.adapter, checkpoint)
     member = Member(ranks, checkpoint, options, notify) if (ranks := join()) else None
     if member:
         checkpoint = member.checkpoint
@@ -72,6 +77,8 @@ def open_engine(
     drafter = BoundDrafter.open(checkpoint) if options.draft == "dspark" else None
     if drafter:
         plan = drafter.added_to(plan)
+    if adapter:
+        plan = adapter.added_to(plan)
     machine = Machine.current()
     limits = _limits(plan, machine, options)
     hold_memory(machine.usable, plan.working(limits.context))
@@ -82,6 +89,8 @@ def open_engine(
     for line in prepare_kernels(checkpoint.config.text, model.dtype, model.layers, options.kv_bits, notify):
         _log.info(line)
     fill(model, checkpoint, progress=progress)
+    if adapter:
+        adapter.apply(model, member.share if member else None)
 
     runner = (
         DSparkRunner(model, options.kv_bits, drafter.load()) if drafter else Runner(model, options.kv_bits)

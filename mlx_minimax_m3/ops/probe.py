@@ -32,7 +32,8 @@ def judge(trial: Trial) -> Verdict:
     for rows in trial.rows:
         mx.random.seed(rows)
         arguments = getattr(samples, trial.operation)(*trial.facts, rows)
-        with choice.unchecked() as chosen:
+        # Kernels are called directly, so only what a reference itself calls is kept portable.
+        with choice.unchecked() as chosen, choice.portable():
             kernel = chosen.kernels[trial.operation]
             if (result := kernel(*arguments)) is None:
                 return Verdict(declined=chosen.declined[trial.operation])
@@ -45,7 +46,8 @@ def judge(trial: Trial) -> Verdict:
 
 def difference(operation: str, result: Any, arguments: samples.Arguments) -> str:
     """How a kernel's result differs from its reference's in FP32, or nothing if they agree."""
-    expected = _REFERENCES[operation](*map(_widened, arguments))
+    with choice.portable():
+        expected = _REFERENCES[operation](*map(_widened, arguments))
     tolerance = _BFLOAT_TOLERANCE if _arrays(arguments)[0].dtype == mx.bfloat16 else _TOLERANCE
     for got, want in zip(_arrays(result), _arrays(expected), strict=True):
         if got.shape != want.shape:

@@ -1,0 +1,92 @@
+"""The sources as MLX hands them to Metal, at the real sizes."""
+
+import math
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+from benchmarks.step import full_size_model
+from mlx_minimax_m3.ops import choice, samples
+from mlx_minimax_m3.ops.matrix import Quant
+from mlx_minimax_m3.ops.trials import Trial, trials_for
+from tests.emulator.errors import FaultError
+from tests.ops.sizes import MXFP4, MXFP8, NVFP4, REAL, form, glu_forms
+from tests.support.emulation import needs_emulator
+
+METAL = Path(__file__).parents[2] / "metal"
+
+
+@pytest.fixture(scope="module")
+def launches():
+    """The name, source and threadgroup of every launch, for each type, cache and format."""
+    layers = full_size_model(num_hidden_layers=4).layers
+    trials = []
+    for dtype, bits in [(mx.bfloat16, None), (mx.bfloat16, 4), (mx.float16, 8), (mx.float32, None)]:
+        trials += trials_for(REAL, dtype, layers, bits)
+        for quants in ([Quant(64, width) for width in (2, 3, 5, 6, 8)], [MXFP4, MXFP8, NVFP4, None]):
+            trials.append(
+                Trial("project", "", (dtype, tuple(form(q, 64, 6144, dtype) for q in quants)), (1,))
+            )
+    release = glu_forms(NVFP4, 6144, 3072) + glu_forms(MXFP8, 6144, 3072)
+    trials.append(Trial("mix_experts", "", (mx.bfloat16, release, 4, REAL.activation), (1, 4)))
+
+    def launch_all(_):
+        results = []
+        for operation, _, facts, counts in trials:
+            for rows in counts:
+                result = chosen.kernels[operation](*getattr(samples, operation)(*facts, rows))
+                results.append(result if isinstance(result, mx.array) else result[0])
+        return results
+
+    records = []
+    with choice.unchecked() as chosen:
+        mx.export_function(records.append, launch_all, mx.zeros(1))
+    kernels = (record["arguments"] for record in records if record.get("name") == "CustomKernel")
+    return {arguments[0]: (arguments[1], arguments[6:9]) for arguments in kernels}
+
+
+def test_every_kernel_stays_within_what_any_mac_allows(launches):
+    names = {re.match(r"custom_kernel_m3_(\w+?)_[0-9a-f]{16}", name)[1] for name in launches}
+    assert names == {file.stem for file in METAL.glob("*.metal")}
+    for source, threadgroup in launches.values():
+        assert math.prod(threadgroup) in range(32, 257, 32)
+        assert source.isascii() and source.count("[[buffer(") <= 31
+
+
+def test_apples_compiler_accepts_every_kernel(launches, tmp_path):
+    compiler = ["xcrun", "-sdk", "macosx", "metal"]
+    if not shutil.which("xcrun") or subprocess.run([*compiler, "--version"], capture_output=True).returncode:
+        pytest.skip("needs Xcode's Metal toolchain")
+    compiler += [
+        "-fno-fast-math",
+        "-I",
+        Path(mx.__file__).with_name("include"),
+        "-c",
+        "-o",
+        tmp_path / "out.air",
+    ]
+    for name, (source, _) in launches.items():
+        (tmp_path / "in.metal").write_text(f'#include "mlx/backend/metal/kernels/utils.h"\n{source}')
+        done = subprocess.run([*compiler, tmp_path / "in.metal"], capture_output=True, text=True)
+        assert done.returncode == 0, f"{name}\n{done.stderr}"
+
+
+@needs_emulator
+def test_offsets_past_32_bits_do_not_wrap(ran):
+    """The emulator's bounds check gives the address that a far expert or block would be read from."""
+    x, experts, weights, routed, *rest = samples.mix_experts(
+        mx.bfloat16, glu_forms(None, 128, 384), 4, REAL.activation, 1
+    )
+    far = mx.full(experts.shape, 1 << 20, mx.uint32)
+    with pytest.raises(FaultError, match=f"gate_weight: byte {(1 << 20) * 384 * 128 * 2} "):
+        choice.current.kernels["mix_experts"](x, far, weights, routed, *rest)
+
+    queries, kv, blocks, _, size = samples.sparse_attention(
+        mx.bfloat16, (64, 4, 4), 128, REAL.sparse, None, 1
+    )
+    with pytest.raises(FaultError, match=f"kv: byte {(1 << 20) * 128 * 128 * 2} "):
+        choice.current.kernels["sparse_attention"](queries, kv, blocks * 0 + (1 << 20), 1 << 28, size)

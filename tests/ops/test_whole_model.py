@@ -1,0 +1,52 @@
+"""Models and commands through the kernels."""
+
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from click.testing import CliRunner
+
+from mlx_minimax_m3.checkpoint.load import load_model
+from mlx_minimax_m3.cli.main import main
+from mlx_minimax_m3.ops import choice
+from tests.support.checkpoints import DEMO, write_checkpoint
+from tests.support.emulation import kernels_running
+
+ROOT = Path(__file__).parents[2]
+EVERY_KERNEL = {file.stem for file in (ROOT / "metal").glob("*.metal")}
+
+
+def m3(*arguments):
+    result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_chat_about_a_picture_with_a_quantised_model(tmp_path, monkeypatch):
+    m3("convert", DEMO, tmp_path / "model", "--bits", 4)
+    chat = ["chat", "--model", tmp_path / "model", "--temperature", 0, "--draft", "off"]
+    # The system prompt takes the question past the demo's block budget.
+    chat += ["--system", "You are a helpful assistant. " * 30]
+    chat += ["--image", ROOT / "examples" / "shapes.png", "What is in this image?"]
+    monkeypatch.setenv("M3_KERNELS", "off")
+    expected = m3(*chat)
+    with kernels_running() as ran:
+        reply = m3(*chat)
+    assert reply == expected and "red triangle" in reply
+    assert set(ran) == EVERY_KERNEL
+
+
+@pytest.mark.parametrize("kv_bits", [None, 8])
+def test_a_batch_of_sequences_gets_the_references_states(ran, tmp_path, kv_bits):
+    model = load_model(write_checkpoint(tmp_path, vision=False))
+
+    def run():
+        caches, states = [model.make_cache(kv_bits) for _ in range(2)], []
+        for lengths in ([47, 30], [1, 3], [1, 1]):
+            states.append(model.text(model.embed(mx.arange(sum(lengths))), lengths, caches).states)
+        return mx.concatenate(states)
+
+    with choice.portable():
+        expected = run()
+    assert mx.abs(run() - expected).max() < (2e-2 if kv_bits else 1e-3)
+    assert set(ran) == EVERY_KERNEL
