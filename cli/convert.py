@@ -47,6 +47,13 @@ LARGE_DOWNLOAD = 10_000_000_000
     metavar="FILE",
     help="Fit the rounding to this text, or to the chats in a .jsonl file. Slower, and more faithful.",
 )
+@click.option(
+    "--adapter",
+    "--adapter-path",
+    "adapter",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Merge this adapter into the weights.",
+)
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before a large download.")
 def convert(
     source: str,
@@ -56,6 +63,7 @@ def convert(
     group_size: int | None,
     memory: int | None,
     calibrate: Path | None,
+    adapter: Path | None,
     yes: bool,
 ) -> None:
     """Quantise SOURCE into the folder DEST. If it is interrupted, the same command carries on.
@@ -72,9 +80,9 @@ def convert(
     else:
         machine = Machine.mac(memory)
         recipe = choose(Survey.of(origin).inventory, machine)
-    folder = dest.expanduser() if dest else default_destination(origin, recipe, bool(calibrate))
+    folder = dest.expanduser() if dest else default_destination(origin, recipe, bool(calibrate), adapter)
     calibrator = Calibrator(calibrate.expanduser(), origin, notify) if calibrate else None
-    conversion = Conversion(origin, folder, recipe, calibrator)
+    conversion = Conversion(origin, folder, recipe, calibrator, adapter)
     if conversion.destination.finished:
         notify(f"{folder} already holds this conversion.")
     else:

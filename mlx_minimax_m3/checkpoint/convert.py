@@ -10,6 +10,8 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlx_minimax_m3.checkpoint.adapter import SIGNATURE, Adapter
+from mlx_minimax_m3.checkpoint.adapter_merge import Merged, digest, merged, widened
 from mlx_minimax_m3.checkpoint.binding import FORMAT_VERSION
 from mlx_minimax_m3.checkpoint.destination import Destination
 from mlx_minimax_m3.checkpoint.exl3 import BLOCK
@@ -47,8 +49,10 @@ class Calibration(Protocol):
         """They run in order and store matrices with `conversion.write`. The last one begun may run again."""
 
 
-def default_destination(origin: Origin, recipe: Recipe, calibrated: bool = False) -> Path:
-    name = origin.name.split("/", 1)[-1].replace("/", "-")
+def default_destination(
+    origin: Origin, recipe: Recipe, calibrated: bool = False, adapter: Path | None = None
+) -> Path:
+    name = origin.name.split("/", 1)[-1].replace("/", "-") + (f"-{adapter.resolve().name}" if adapter else "")
     return models_folder() / f"{name}-{recipe.label}{'-calibrated' if calibrated else ''}"
 
 
@@ -56,7 +60,12 @@ class Conversion:
     """Planning one reads only headers and writes nothing. `run` carries on where an earlier one stopped."""
 
     def __init__(
-        self, origin: Origin, folder: Path, recipe: Recipe, calibration: Calibration | None = None
+        self,
+        origin: Origin,
+        folder: Path,
+        recipe: Recipe,
+        calibration: Calibration | None = None,
+        adapter: Path | None = None,
     ) -> None:
         self.destination = Destination(folder)
         earlier = self.destination.record()
@@ -71,16 +80,19 @@ class Conversion:
         self.record |= (
             asdict(recipe) | {"bits": recipe.bits or "keep"} | (calibration.record if calibration else {})
         )
+        self.source = origin.checkpoint(self.destination.staging)
+        bound = Adapter.bind(adapter, self.source) if adapter else None
+        self.record |= {"adapter": digest(bound)} if bound else {}
         self.destination.check(self.record, origin.modified)
 
-        self.source = origin.checkpoint(self.destination.staging)
         inventory = Inventory.of(self.source)
         self.targets = recipe.targets(inventory)
         """The matrices that are quantised anew; the rest stay as they are."""
         self.inventory = recipe.apply(inventory)
         """Of the output."""
+        checks = [self._merge(bound)] if bound else []
         self.output = Output(self.destination.output, dict(self._outline()))
-        fixed = calibration.steps(self) if calibration else ()
+        fixed = [*checks, *(calibration.steps(self) if calibration else ())]
         self.steps = schedule(fixed, self._plain_steps({name for step in fixed for name in step.writes}))
         self.size = sum(self.output.sizes.values()) + sum(origin.files[name] for name in side_files(origin))
         """Bytes of the finished folder."""
@@ -123,6 +135,19 @@ class Conversion:
             raise CapacityError(
                 f"The disk of {destination.folder} is full; make room, and the same command will carry on."
             ) from error
+
+    def _merge(self, adapter: Adapter) -> Step:
+        """Read the source through an adapter. Returns the check of its base, which a download puts off."""
+        signature = self.source.arrays[SIGNATURE]
+        check = Step([signature], partial(adapter.require_base, self.source))
+        if not self.origin.download_size(self._name(signature.file)):
+            check.run()
+        self.source = merged(self.source, adapter, str(self.record["adapter"]))
+        self.inventory = widened(self.inventory, adapter.tensors.keys() - self.targets.keys())
+        self.targets |= {
+            name: quant for name in adapter.tensors if (quant := self.inventory.matrices[name].quant)
+        }
+        return check
 
     def _run_steps(self, progress: Progress) -> None:
         destination, first = self.destination, self._done()
@@ -210,7 +235,7 @@ class Conversion:
     def _converted(self, name: str, stored: Stored, read: Reader) -> dict[str, mx.array]:
         """The output's tensors, by suffix, for a matrix or a part of one."""
         quant, dtype = self.targets.get(name), self.source.dtype
-        if quant is None and stored.format.loadable and not is_router(name):
+        if quant is None and stored.format.loadable and not (is_router(name) or isinstance(stored, Merged)):
             return as_stored(stored, read)
         weight = mx.zeros(stored.shape) if read is read_nothing else _values(stored.load(read))
         if quant:

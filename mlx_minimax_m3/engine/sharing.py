@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mlx_minimax_m3.checkpoint.adapter import WEIGHTS
 from mlx_minimax_m3.checkpoint.binding import Checkpoint
 from mlx_minimax_m3.checkpoint.drafter import BoundDrafter
 from mlx_minimax_m3.checkpoint.inventory import Inventory
@@ -99,12 +100,12 @@ def agree(ranks: Ranks, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> 
 
 
 def _settings(whole: Checkpoint, options: Options) -> dict[str, Any]:
-    def weights_in(folder: Path) -> str:
-        return _sampled(read_header(file).values() for file in sorted(folder.glob("*.safetensors")))
+    def weights_in(folder: Path, files: str = "*.safetensors") -> str:
+        return _sampled(read_header(file).values() for file in sorted(folder.glob(files)))
 
     # The same files may lie at different paths.
     values = asdict(options) | {
-        "adapter": options.adapter and weights_in(options.adapter),
+        "adapter": options.adapter and weights_in(options.adapter, WEIGHTS),
         "cache_dir": options.cache_dir and "one",
     }
     drafter = weights_in(whole.folder / "dspark") if options.draft == "dspark" else None
@@ -126,8 +127,6 @@ def _sampled(groups: Iterable[Iterable[Tensor]]) -> str:
 
 def _choose(ranks: Ranks, whole: Inventory, options: Options, notify: Callable[[str], None]) -> Share:
     """Tensor parallelism writes faster, so it is the default wherever every rank's share fits."""
-    if options.adapter:
-        raise InputError("--adapter does not work on several machines; merge it with `m3 convert --adapter`.")
     parallel, dspark = options.parallel, options.draft == "dspark"
     if options.expert_cache is not None:
         if parallel == "tensor":
