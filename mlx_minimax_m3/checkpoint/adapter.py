@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -24,7 +23,7 @@ FORMAT_VERSION = 1
 MERGED = "merged_adapters"
 """The key of config.json that lists the adapters which conversions have merged into the weights."""
 SIGNATURE = "language_model.model.norm.weight"
-"""What tells one base from another. No quantisation changes it, so an adapter suits every width of its base."""
+"""What tells one base from another. No quantisation changes it, so an adapter suits every width."""
 
 Shape = tuple[int, ...]
 
@@ -123,20 +122,18 @@ def describe_base(checkpoint: Checkpoint) -> Json:
     return {"name": checkpoint.folder.resolve().name, "identity": identity, "merged": merged}
 
 
-def write_adapter(folder: Path, factors: Mapping[str, Factors], scale: float, base: Json) -> None:
-    """Each file is replaced in one step, and the config is the same for every save of a run."""
-    first = next(iter(factors.values())).lora_a
-    parameters = {
-        "rank": first.shape[1],
-        "scale": scale,
-        "dropout": 0.0,
-        "keys": sorted({name.split(".", 4)[4] for name in factors}),
+def write_adapter(folder: Path, tensors: dict[str, mx.array], scale: float, base: Json) -> None:
+    """`tensors` are factors in the last layers, by path. Each file is replaced in one step."""
+    layers, keys = zip(*(path.rpartition(".")[0].split(".", 4)[3:] for path in tensors), strict=True)
+    rank = next(x.shape[1] for path, x in tensors.items() if path.endswith("lora_a"))
+    config = {
+        "fine_tune_type": "lora",
+        "num_layers": len(set(layers)),
+        "lora_parameters": {"rank": rank, "scale": scale, "dropout": 0.0, "keys": sorted(set(keys))},
+        RECORD: {"format": FORMAT_VERSION, "base": base},
     }
-    tensors = {f"{name}.{part}": x for name, pair in factors.items() for part, x in pair._asdict().items()}
     write_tensors(folder / WEIGHTS, tensors)
-    config = {"fine_tune_type": "lora", "num_layers": len({name.split(".")[3] for name in factors})}
-    record = {"format": FORMAT_VERSION, "base": base}
-    write_json(folder / CONFIG, config | {"lora_parameters": parameters, RECORD: record})
+    write_json(folder / CONFIG, config)
 
 
 def write_tensors(path: Path, tensors: dict[str, mx.array], metadata: dict[str, str] | None = None) -> None:

@@ -1,0 +1,49 @@
+"""Which matrices an adapter trains, and where their factors start."""
+
+import math
+import re
+import zlib
+from collections.abc import Collection
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_minimax_m3.checkpoint.adapter import Factors, Shape, factor_shapes
+from mlx_minimax_m3.checkpoint.inventory import Inventory
+from mlx_minimax_m3.errors import InputError
+
+Tensors = dict[str, mx.array]
+"""Factors of the whole model, or their gradients, by path as in an adapter's file."""
+
+# The indexer and the router only choose, and no gradient reaches a choice.
+_MODULES = {
+    "attention": r"self_attn\.[qkvo]_proj",
+    "mlp": r"(mlp|block_sparse_moe\.shared_experts)\.\w+",
+    "experts": r"block_sparse_moe\.switch_mlp\.\w+",
+}
+
+
+def lora_shapes(whole: Inventory, targets: Collection[str], rank: int) -> dict[str, Shape]:
+    wanted = re.compile(rf"language_model\.model\.layers\.\d+\.({'|'.join(_MODULES[t] for t in targets)})")
+    shapes = {
+        f"{name}.{part}": shape
+        for name, entry in whole.matrices.items()
+        if wanted.fullmatch(name)
+        for part, shape in zip(Factors._fields, factor_shapes(entry.shape, rank), strict=True)
+    }
+    if not shapes:
+        raise InputError(f"This model has no {' or '.join(targets)} to adapt.")
+    return shapes
+
+
+def initial_factors(shapes: dict[str, Shape], seed: int) -> Tensors:
+    """FP32 factors whose product is zero. NumPy draws them, so they are the same on every device."""
+
+    def draw(path: str, shape: Shape) -> mx.array:
+        if path.endswith("lora_b"):
+            return mx.zeros(shape)
+        bound = 1 / math.sqrt(shape[0] if len(shape) == 2 else shape[-1])
+        random = np.random.default_rng([seed, zlib.crc32(path.encode())])
+        return mx.array(random.uniform(-bound, bound, shape).astype(np.float32))
+
+    return {path: draw(path, shape) for path, shape in shapes.items()}

@@ -1,0 +1,95 @@
+"""The memory that training takes, known before any weight is read."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from mlx_minimax_m3.checkpoint.inventory import Inventory
+from mlx_minimax_m3.checkpoint.machine import Machine
+from mlx_minimax_m3.checkpoint.memory import MemoryPlan
+from mlx_minimax_m3.checkpoint.sharding import Share
+from mlx_minimax_m3.checkpoint.sizes import format_size
+from mlx_minimax_m3.errors import CapacityError
+from mlx_minimax_m3.train import attention, passes
+from mlx_minimax_m3.train.lora import lora_shapes
+from mlx_minimax_m3.train.settings import Settings
+
+
+class Load(NamedTuple):
+    """The most that a step asks for, in tokens."""
+
+    rows: int
+    """In one forward and backward pass."""
+    length: int
+    """In one sequence."""
+    writes: bool = False
+    """Whether the engine writes replies between updates."""
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """For one rank. All sizes are bytes."""
+
+    base: MemoryPlan
+    factors: int
+    """The adapter, in FP32."""
+
+    @classmethod
+    def of(cls, whole: Inventory, settings: Settings, share: Share | None = None) -> Self:
+        shapes = lora_shapes(whole, settings.lora_targets, settings.lora_rank)
+        base = MemoryPlan.of(share.inventory(whole) if share else whole)
+        return cls(base, 4 * sum(map(math.prod, shapes.values())))
+
+    @property
+    def state(self) -> int:
+        """The factors, their gradients and two moments, and a few layers' worth that are being replaced."""
+        return 4 * self.factors + min(2 * self.factors, 4 * self.factors // self.base.config.layers)
+
+    def activations(self, load: Load) -> int:
+        """Every layer's input and chosen blocks, and then one layer's or the head's backward pass."""
+        config, itemsize = self.base.config, self.base.itemsize
+        hidden, sparse = config.hidden_size, config.sparse
+        kept = (config.layers + 2) * hidden * itemsize + config.layers * sparse.index_heads * sparse.top_k * 4
+        # FP32 norms and factors widen much of what a layer holds.
+        heads = (config.heads + config.kv_heads) * config.head_dim * (4 * itemsize + 16)
+        pairs = config.experts_per_token * any(config.expert_layers)
+        experts = pairs * (3 * hidden + 9 * config.expert_width) + 9 * config.shared_width
+        mlp = max(experts, 9 * config.dense_width * (not all(config.expert_layers))) * 4
+        # Short sequences are differentiated directly, which keeps their scores.
+        direct = 3 * 4 * min(config.heads * load.length, math.isqrt(attention.TILE * config.heads))
+        layer = load.rows * (heads + mlp + direct + 32 * hidden)
+        tile = 8 * 4 * min(attention.TILE, 2 * load.length**2 * config.heads)
+        head = 6 * 4 * min(passes.LOGITS, load.rows * config.vocab_size) + 2 * load.rows * hidden * itemsize
+        return load.rows * kept + max(layer + tile, head)
+
+    def peak(self, load: Load) -> int:
+        writing = self.base.peak(load.length) - self.base.weights if load.writes else 0
+        return self.base.weights + self.state + max(self.activations(load), writing)
+
+    def cache_tokens(self, load: Load, memory: int) -> int:
+        """The room for rollouts' caches. With little, fewer replies are written at once."""
+        spare = memory - self.base.weights - self.state - self.base.working(load.length)
+        return spare // self.base.cache_per_token
+
+    def longest(self, memory: int) -> int:
+        """The most tokens in a supervised row that fits in `memory`."""
+        lengths = range(1, self.base.config.context + 1)
+        return bisect_right(lengths, memory, key=lambda tokens: self.peak(Load(tokens, tokens)))
+
+    def refusal(self, load: Load, machine: Machine, place: str) -> CapacityError:
+        """`place` names the longest row."""
+        if self.peak(load) <= machine.raised:
+            remedy = f"Raise macOS's GPU memory limit with `{machine.raise_command}`."
+        elif not (fits := self.longest(machine.usable)):
+            remedy = "Training holds every expert in memory; `m3 plan --train` shows what fits."
+        elif fits < load.length:
+            reply = ", with its reply of up to --max-tokens," if load.writes else ""
+            remedy = f"Up to {fits:,} tokens fit, and {place}{reply} has {load.length:,}."
+        else:
+            remedy = "Lower --pass-tokens."
+        return CapacityError(
+            f"Training needs {format_size(self.peak(load))} ({format_size(self.base.weights)} of weights, "
+            f"{format_size(self.state)} for the adapter and {format_size(self.activations(load))} for a pass "
+            f"of {load.rows:,} tokens), and this machine can use {format_size(machine.usable)}. {remedy}"
+        )

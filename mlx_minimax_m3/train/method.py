@@ -1,0 +1,42 @@
+"""What the training loop needs of a way to train."""
+
+from abc import ABC, abstractmethod
+
+from mlx_minimax_m3.chat.processor import Processor
+from mlx_minimax_m3.chat.prompt import Chat
+from mlx_minimax_m3.config import Json
+from mlx_minimax_m3.train.data import Dataset
+from mlx_minimax_m3.train.learner import Learner
+from mlx_minimax_m3.train.memory import Load, TrainingPlan
+from mlx_minimax_m3.train.packs import Example
+from mlx_minimax_m3.train.settings import Settings
+
+
+class Method(ABC):
+    name: str
+    measure: str
+    """The metric that `evaluate` gives."""
+    settings: Settings
+    temperature = 1.0
+
+    def __init__(self, processor: Processor, window: int, pass_tokens: int) -> None:
+        self.processor, self.window, self.pass_tokens = processor, window, pass_tokens
+
+    @abstractmethod
+    def render(self, chat: Chat) -> Example:
+        """Raises `InputError` for a row that cannot be trained on."""
+
+    @abstractmethod
+    def load(self, longest: int) -> Load:
+        """The most that a step asks of memory, given the tokens of the longest row."""
+
+    def start(self, learner: Learner, plan: TrainingPlan, load: Load, memory: int) -> None:
+        """The model has loaded."""
+        self.learner = learner
+
+    @abstractmethod
+    def step(self, number: int, data: Dataset) -> Json:
+        """Update the adapter. Returns the step's metrics, `loss` and `tokens` among them."""
+
+    @abstractmethod
+    def evaluate(self, data: Dataset) -> float: ...

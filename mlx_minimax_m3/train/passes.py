@@ -1,0 +1,165 @@
+"""Log-probabilities of a pack's tokens, and the gradients of a loss on them.
+
+Only each layer's input is kept. The backward pass runs one layer again, differentiates it, and lets it go
+before the next, and the head runs on a few rows at a time. So memory holds one layer's activations and never
+a sequence's logits, and several ranks meet their collectives in one order.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_minimax_m3.checkpoint.adapter import Factors, held_factors
+from mlx_minimax_m3.checkpoint.calibrate_layer import layer_prefix
+from mlx_minimax_m3.checkpoint.sharding import Share
+from mlx_minimax_m3.engine.sight import Sight
+from mlx_minimax_m3.model.model import Model
+from mlx_minimax_m3.model.text import Batch
+from mlx_minimax_m3.ops.choice import portable
+from mlx_minimax_m3.ops.matrix import Matrix
+from mlx_minimax_m3.ops.projection import norm
+from mlx_minimax_m3.train.attention import Span, attend_span
+from mlx_minimax_m3.train.lora import Tensors
+from mlx_minimax_m3.train.packs import Pack
+
+LOGITS = 1 << 25
+"""Logits that are held at once."""
+
+Objective = Callable[[mx.array, slice], mx.array]
+"""The loss of each token in a slice of a pack's targets, from their log-probabilities."""
+
+
+class Scores(NamedTuple):
+    """A value for each of a pack's targets."""
+
+    logprobs: np.ndarray
+    """At the temperature."""
+    plain: np.ndarray
+    """At a temperature of 1, as the engine reports them."""
+    losses: np.ndarray
+
+
+def cross_entropy(logprobs: mx.array, _: slice) -> mx.array:
+    return -logprobs
+
+
+class Passes:
+    def __init__(
+        self, model: Model, scale: float, share: Share | None = None, temperature: float = 1.0
+    ) -> None:
+        self.model, self._scale, self._share, self._temperature = model, scale, share, temperature
+        self._matrices = {name: x for name, x in model.named_modules() if isinstance(x, Matrix)}
+        self._sight = Sight(model)
+
+    def place(self, factors: Tensors | None) -> None:
+        """Put these factors on their matrices. None switches the adapter off."""
+        if factors is None:
+            for matrix in self._matrices.values():
+                matrix.lora_a, matrix.lora_b, matrix.lora_scale = None, None, 0.0
+            return
+        for name in {path.rpartition(".")[0] for path in factors}:
+            pair = Factors(*(factors[f"{name}.{part}"] for part in Factors._fields))
+            if held := held_factors(name, pair, self._share):
+                matrix = self._matrices[held[0]]
+                (matrix.lora_a, matrix.lora_b), matrix.lora_scale = held[1], self._scale
+
+    def score(self, pack: Pack, factors: Tensors | None) -> Scores:
+        self.place(factors)
+        with portable():
+            layers, x = _Layers(self.model, pack), self._embed(pack)
+            for index in range(len(self.model.layers)):
+                mx.eval(x := layers.run(index, x))
+            return _joined([_read(self._head(*chunk, cross_entropy)[1]) for chunk in self._chunks(pack, x)])
+
+    def differentiate(self, pack: Pack, factors: Tensors, objective: Objective, total: Tensors) -> Scores:
+        """Add the gradients of the summed losses to `total`."""
+        self.place(factors)
+        with portable():
+            layers, inputs = _Layers(self.model, pack), [self._embed(pack)]
+            for index in range(len(self.model.layers)):
+                inputs.append(layers.run(index, inputs[-1]))
+                mx.eval(inputs[-1])
+            scores, gradient = self._head_gradient(pack, inputs.pop(), objective)
+            while inputs:
+                index = len(inputs) - 1
+                own = {path: x for path, x in factors.items() if path.startswith(layer_prefix(index))}
+                run = partial(self._adapted, layers, index, list(own))
+                gradient, *found = mx.vjp(run, [inputs.pop(), *own.values()], [gradient])[1]
+                total.update({path: total[path] + found.pop(0) for path in own})
+                self.place(own)
+                mx.eval(gradient, [total[path] for path in own])
+        return scores
+
+    def _adapted(
+        self, layers: "_Layers", index: int, paths: list[str], x: mx.array, *own: mx.array
+    ) -> mx.array:
+        self.place(dict(zip(paths, own, strict=True)))
+        return layers.run(index, x)
+
+    def _embed(self, pack: Pack) -> mx.array:
+        seen = [
+            (slots + first, embeddings)
+            for first, example in pack.trunks
+            for slots, embeddings in self._sight.between(example.prompt.media, 0, len(example.trunk))
+        ]
+        return self.model.embed(mx.array(pack.tokens), seen)
+
+    def _head_gradient(self, pack: Pack, x: mx.array, objective: Objective) -> tuple[Scores, mx.array]:
+        scores, gradients = [], []
+        for chunk in self._chunks(pack, x):
+            (_, values), gradient = mx.value_and_grad(self._head)(*chunk, objective)
+            mx.eval(values, gradient)
+            scores.append(_read(values))
+            gradients.append(gradient)
+        return _joined(scores), mx.zeros_like(x).at[mx.array(pack.sources)].add(mx.concatenate(gradients))
+
+    def _chunks(self, pack: Pack, x: mx.array) -> Iterator[tuple[mx.array, mx.array, slice]]:
+        step = max(1, LOGITS // self.model.config.text.vocab_size)
+        for first in range(0, len(pack.targets), step):
+            part = slice(first, first + step)
+            yield x[mx.array(pack.sources[part])], mx.array(pack.targets[part]), part
+
+    def _head(
+        self, x: mx.array, targets: mx.array, part: slice, objective: Objective
+    ) -> tuple[mx.array, list[mx.array]]:
+        def of_targets(logits: mx.array) -> mx.array:
+            return mx.take_along_axis(logits, targets[:, None], -1)[:, 0] - mx.logsumexp(logits, -1)
+
+        text = self.model.text
+        logits = self.model.logits(norm(x, text.norm.weight, text.config.norm_eps)).astype(mx.float32)
+        plain = of_targets(logits)
+        logprobs = plain if self._temperature == 1 else of_targets(logits / self._temperature)
+        losses = objective(logprobs, part)
+        # A sum, not a mean, which would leave gradients too small for FP16 activations.
+        return losses.sum(), [logprobs, plain, losses]
+
+
+class _Layers:
+    """The layers over one pack. Run again, a layer attends to the blocks that it chose the first time."""
+
+    def __init__(self, model: Model, pack: Pack) -> None:
+        self._model = model
+        self._batch = Batch.of(pack.starts, pack.lengths)._replace(attend=attend_span)
+        self._spans: list[list[Span]] = [[] for _ in model.layers]
+        for spans in self._spans:
+            for parent in pack.parents:
+                spans.append(Span(model.config.text.sparse, None if parent is None else spans[parent]))
+
+    def run(self, index: int, x: mx.array) -> mx.array:
+        spans = self._spans[index]
+        stream, update = self._model.layers[index](x, mx.zeros((), x.dtype), self._batch, spans)  # type: ignore[arg-type]
+        for span in spans:
+            span.held = ()
+        return stream + update
+
+
+def _read(values: list[mx.array]) -> Scores:
+    mx.eval(values)
+    return Scores(*map(np.array, values))
+
+
+def _joined(scores: list[Scores]) -> Scores:
+    return Scores(*map(np.concatenate, zip(*scores, strict=True)))
