@@ -12,6 +12,7 @@ from mlx_minimax_m3.checkpoint.sizes import format_size
 from mlx_minimax_m3.checkpoint.source import find_model
 from mlx_minimax_m3.cli.display import notify, printable
 from mlx_minimax_m3.config import is_m3, read_json
+from mlx_minimax_m3.engine.device import size_command_buffers
 from mlx_minimax_m3.home import data_folder
 from mlx_minimax_m3.ops.choice import prepare_kernels
 from mlx_minimax_m3.ops.verdicts import chip
@@ -25,6 +26,7 @@ def doctor(model: str | None, kv_bits: int | None) -> None:
 
     The check is made afresh and reads no weights. Later commands use its verdicts.
     """
+    size_command_buffers()  # as `m3 chat` does, or the times would be of another set-up
     machine, macos = Machine.current(), platform.mac_ver()[0]
     _show("Chip", chip())
     _show("Memory", f"{format_size(machine.total)}, of which a model can use {format_size(machine.usable)}")

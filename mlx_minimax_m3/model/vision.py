@@ -13,8 +13,10 @@ from mlx_minimax_m3.ops.matrix import Matrix
 # CLIP's statistics, for pixels from 0 to 1.
 _MEAN = (0.48145466, 0.4578275, 0.40821073)
 _STD = (0.26862954, 0.26130258, 0.27577711)
-# Attention scores held at once where MLX has no fused kernel, so that memory is linear in the pixels.
-_TILE_SCORES = 1 << 25
+# Attention scores in one evaluation. Without a fused kernel MLX holds them all, so they bound memory.
+# With one they bound time, to 1.4 TFLOP: macOS ends a command buffer that runs for some seconds.
+_HELD_SCORES, _FUSED_SCORES = 1 << 25, 1 << 32
+_FUSED_HEADS = (64, 72, 80, 96, 128)
 
 
 def patchify(frames: np.ndarray, config: VisionConfig) -> tuple[mx.array, np.ndarray]:
@@ -65,13 +67,15 @@ class VisionAttention(nn.Module):
         q, k, v = (p(x).reshape(len(x), self.heads, -1) for p in (self.q_proj, self.k_proj, self.v_proj))
         scale = q.shape[-1] ** -0.5
         q, k, v = (part.swapaxes(0, 1)[None] for part in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
+        fused = mx.default_device() == mx.gpu and q.shape[-1] in _FUSED_HEADS
         outs: list[mx.array] = []
         for start, end in zip([0, *ends], ends, strict=False):
             keys, values = k[:, :, start:end], v[:, :, start:end]
-            step = max(1, _TILE_SCORES // (self.heads * (end - start)))
+            step = max(1, (_FUSED_SCORES if fused else _HELD_SCORES) // (self.heads * (end - start)))
             for first in range(start, end, step):
+                if first > start:
+                    mx.eval(outs[-1])
                 tile = q[:, :, first : min(first + step, end)]
-                tile = mx.depends(tile, outs[-1]) if first > start else tile
                 outs.append(mx.fast.scaled_dot_product_attention(tile, keys, values, scale=scale))
         return self.out_proj(mx.concatenate(outs, axis=2)[0].swapaxes(0, 1).reshape(len(x), -1))
 
@@ -137,6 +141,8 @@ class VisionModel(nn.Module):
         x = self.pre_layrnorm(x.astype(self.pre_layrnorm.weight.dtype))
         for layer in self.encoder["layers"]:
             x = layer(x, cos, sin, ends)
+            # Metal frees nothing until a command buffer ends, and a layer of a large picture takes gigabytes.
+            mx.eval(x)
         return x
 
 

@@ -10,14 +10,15 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_minimax_m3.ops import attention, choice, experts, projection, samples
-from mlx_minimax_m3.ops.packing import row_bytes, unpack
+from mlx_minimax_m3.ops.packing import unpack
 from mlx_minimax_m3.ops.trials import Trial
 from mlx_minimax_m3.ops.verdicts import Timing, Verdict
 
 CHAIN, REPEATS = 50, 3
 # Shares of the largest value. They allow for rounding the result, and for the TF32 products of an M5.
 _TOLERANCE, _BFLOAT_TOLERANCE = 5e-3, 1.5e-2
-# A value near the middle of two codes may take either, so packed rows are compared by their mean error.
+# A value or a scale near the middle of two codes may take either, and a scale moves 16 values. So packed
+# rows are judged by how much further they lie from the unpacked values, on average, than the reference's.
 _PACKED_TOLERANCE = 2e-2
 _REFERENCES: dict[str, Callable[..., Any]] = {
     name: function.__wrapped__
@@ -46,10 +47,11 @@ def judge(trial: Trial) -> Verdict:
 
 def difference(operation: str, result: Any, arguments: samples.Arguments) -> str:
     """How a kernel's result differs from its reference's in FP32, or nothing if they agree."""
+    reference, wide = _REFERENCES[operation], list(map(_widened, arguments))
     with choice.portable():
-        expected = _REFERENCES[operation](*map(_widened, arguments))
+        expected = reference(*wide)
     tolerance = _BFLOAT_TOLERANCE if _arrays(arguments)[0].dtype == mx.bfloat16 else _TOLERANCE
-    for got, want in zip(_arrays(result), _arrays(expected), strict=True):
+    for index, (got, want) in enumerate(zip(_arrays(result), _arrays(expected), strict=True)):
         if got.shape != want.shape:
             return f"its result has the shape {got.shape}, not {want.shape}"
         if got.dtype == mx.uint32:
@@ -57,10 +59,9 @@ def difference(operation: str, result: Any, arguments: samples.Arguments) -> str
                 return "it picks differently from its reference"
             continue
         if got.dtype == mx.uint8:
-            width = got.shape[-1]
-            dim = next(d for d in range(32, 2 * width, 32) if width == row_bytes(d, arguments[-1]))
-            got, want = (unpack(rows, dim, mx.float32) for rows in (got, want))
-            error, limit = mx.abs(got - want).mean() / mx.abs(want).mean(), _PACKED_TOLERANCE
+            exact = reference(*wide[:-1], None)[index]
+            ours, least = (mx.abs(unpack(x, exact.shape[-1], mx.float32) - exact).mean() for x in (got, want))
+            error, limit = (ours - least) / mx.abs(exact).mean(), _PACKED_TOLERANCE
         else:
             error, limit = mx.abs(got - want).max() / mx.abs(want).max(), tolerance
         if not error <= limit:

@@ -44,6 +44,8 @@ class Dispatch(NamedTuple):
     name: str
     threadgroup: tuple[int, int, int]
     traffic: dict[str, Traffic]
+    copied: list[str]
+    """Inputs that MLX would copy whole before the launch, because they are not contiguous."""
 
 
 class Emulator:
@@ -75,7 +77,9 @@ class Emulator:
             for output in output_names if init_value is None else ():
                 if missing := memory[output].nbytes - traffic[output].distinct:
                     raise FaultError(f"{name}: {missing} bytes of {output} were never written")
-            self.dispatches.append(Dispatch(name, threadgroup, traffic))
+            named = zip(input_names, inputs, strict=True) if ensure_row_contiguous else ()
+            copied = [input_name for input_name, x in named if not _view(x).flags.c_contiguous]
+            self.dispatches.append(Dispatch(name, threadgroup, traffic, copied))
             outputs = zip(output_names, output_shapes, output_dtypes, strict=True)
             return [mx.array(memory[output]).view(dtype).reshape(shape) for output, shape, dtype in outputs]
 
@@ -141,14 +145,17 @@ def _program(definition, kinds, output_dtypes, template):
 
 def _input_memory(name, x, contiguous):
     """The array's own bytes, and the buffers that describe it."""
-    view = np.asarray(x.view(_UNSIGNED[x.dtype.size]))
-    view = np.require(view, requirements="C") if contiguous else view
+    view = np.require(_view(x), requirements="C") if contiguous else _view(x)
     return {
         name: view,
         f"{name}_shape": np.array(x.shape, np.int32),
         f"{name}_strides": np.array(view.strides, np.int64) // view.itemsize,
         f"{name}_ndim": np.array(x.ndim, np.int32),
     }
+
+
+def _view(x):
+    return np.asarray(x.view(_UNSIGNED[x.dtype.size]))
 
 
 def _span(view):

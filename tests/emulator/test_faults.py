@@ -116,3 +116,18 @@ def test_strides_and_partial_threadgroups_are_kept():
     )
     assert out.tolist() == [3 * i + (8 if i < 8 else 2) for i in range(10)]
     assert emulator.dispatches[0].traffic["x"] == (40, 40)
+
+
+@pytest.mark.parametrize(("step", "copied"), [(1, []), (2, ["x"])])
+def test_an_input_that_mlx_would_copy_is_recorded(step, copied):
+    emulator = Emulator()
+    kernel = emulator.metal_kernel("second", ["x"], ["out"], "out[thread_position_in_grid.x] = x[1];")
+    one = (1, 1, 1)
+    (out,) = kernel(
+        inputs=[mx.arange(30)[::step]],
+        output_shapes=[(1,)],
+        output_dtypes=[mx.int32],
+        grid=one,
+        threadgroup=one,
+    )
+    assert out.item() == step and emulator.dispatches[0].copied == copied

@@ -8,6 +8,7 @@ import pytest
 
 from mlx_minimax_m3.ops import samples
 from mlx_minimax_m3.ops.packing import pack, unpack
+from mlx_minimax_m3.ops.probe import difference
 from mlx_minimax_m3.ops.projection import make_heads
 from tests.ops.sizes import REAL, TINY, check
 
@@ -56,3 +57,13 @@ def test_values_are_packed_as_the_reference_packs_them(ran, bits):
     got, want = (unpack(rows, 128, mx.float32) for rows in (heads.kv[1], pack(values, bits)))
     np.testing.assert_allclose(got, want, rtol=1e-6)
     assert ran == {"make_heads": 1}
+
+
+def test_the_check_of_packed_rows_allows_for_rounding_and_for_no_more():
+    """One row's index key has only eight scales, and BF16 often moves one of them to the next code."""
+    for _ in range(60):
+        arguments = samples.make_heads(mx.bfloat16, (128,) * 5, mx.bfloat16, REAL, 4, 1)
+        heads = make_heads(*arguments)
+        assert difference("make_heads", heads, arguments) == ""
+    rounded_down = heads.index_keys & mx.array([0xEE] * 64 + [0xFF] * 8, mx.uint8)
+    assert "differs" in difference("make_heads", heads._replace(index_keys=rounded_down), arguments)

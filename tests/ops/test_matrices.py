@@ -53,13 +53,19 @@ def test_projections_of_the_release(ran):
 
 
 @pytest.mark.parametrize(
-    ("routed", "shared"), [(NVFP4, MXFP8), (Quant(64, 3), Quant(64, 4))], ids=["release", "3-bit"]
+    ("dtype", "routed", "shared"),
+    [
+        (mx.bfloat16, NVFP4, MXFP8),
+        (mx.bfloat16, Quant(64, 3), Quant(64, 4)),
+        (mx.float16, Quant(64, 4), Quant(64, 8)),
+    ],
+    ids=["release", "3-bit", "fp16"],
 )
-def test_experts_of_the_real_size(ran, routed, shared):
+def test_experts_of_the_real_size(ran, dtype, routed, shared):
     # Two stored experts, each chosen twice, keep the test's own set-up short.
-    routed = Glu(*(samples.matrix(each, 2) for each in glu_forms(routed, 6144, 3072)))
-    shared = Glu(*map(samples.matrix, glu_forms(shared, 6144, 3072)))
-    x, experts = mx.random.normal((1, 6144)).astype(mx.bfloat16), mx.array([[1, 0, 0, 1]], mx.uint32)
+    routed = Glu(*(samples.matrix(each, 2) for each in glu_forms(routed, 6144, 3072, dtype)))
+    shared = Glu(*map(samples.matrix, glu_forms(shared, 6144, 3072, dtype)))
+    x, experts = mx.random.normal((1, 6144)).astype(dtype), mx.array([[1, 0, 0, 1]], mx.uint32)
     check("mix_experts", (x, experts, mx.array([[0.9, 0.6, 0.3, 0.2]]), routed, shared, REAL.activation))
 
 

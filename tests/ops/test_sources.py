@@ -14,10 +14,13 @@ from mlx_minimax_m3.ops import choice, samples
 from mlx_minimax_m3.ops.matrix import Quant
 from mlx_minimax_m3.ops.trials import Trial, trials_for
 from tests.emulator.errors import FaultError
+from tests.emulator.lint import without_comments
+from tests.ops.graphs import trace
 from tests.ops.sizes import MXFP4, MXFP8, NVFP4, REAL, form, glu_forms
 from tests.support.emulation import needs_emulator
 
 METAL = Path(__file__).parents[2] / "metal"
+INCLUDE = Path(mx.__file__).with_name("include")
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,7 @@ def launches():
     release = glu_forms(NVFP4, 6144, 3072) + glu_forms(MXFP8, 6144, 3072)
     trials.append(Trial("mix_experts", "", (mx.bfloat16, release, 4, REAL.activation), (1, 4)))
 
-    def launch_all(_):
+    def launch_all():
         results = []
         for operation, _, facts, counts in trials:
             for rows in counts:
@@ -42,10 +45,8 @@ def launches():
                 results.append(result if isinstance(result, mx.array) else result[0])
         return results
 
-    records = []
     with choice.unchecked() as chosen:
-        mx.export_function(records.append, launch_all, mx.zeros(1))
-    kernels = (record["arguments"] for record in records if record.get("name") == "CustomKernel")
+        kernels = [node.arguments for node in trace(launch_all) if node.name == "CustomKernel"]
     return {arguments[0]: (arguments[1], arguments[6:9]) for arguments in kernels}
 
 
@@ -57,18 +58,24 @@ def test_every_kernel_stays_within_what_any_mac_allows(launches):
         assert source.isascii() and source.count("[[buffer(") <= 31
 
 
-def test_apples_compiler_accepts_every_kernel(launches, tmp_path):
+def test_no_name_clashes_with_what_mlx_puts_before_a_kernel():
+    """The emulator compiles without those headers, so it cannot tell."""
+    headers = ["mlx/backend/metal/kernels/utils.h"]
+    for header in headers:
+        headers += set(re.findall(r'#include "(.+)"', (INCLUDE / header).read_text())) - set(headers)
+    theirs = without_comments("".join((INCLUDE / header).read_text() for header in headers))
+    ours = "".join(file.read_text() for file in METAL.glob("*.h"))
+    names = set(re.findall(r"(?:#define|struct|METAL_FUNC \w+) (\w+)", ours))
+    assert len(headers) > 1 and {"UNROLL", "Pick", "load4"} <= names
+    assert not names & set(re.findall(r"\w+", theirs))
+
+
+@pytest.mark.parametrize("language", [["-std=metal3.1"], []], ids=["macOS-14", "newest"])
+def test_apples_compiler_accepts_every_kernel(launches, tmp_path, language):
     compiler = ["xcrun", "-sdk", "macosx", "metal"]
     if not shutil.which("xcrun") or subprocess.run([*compiler, "--version"], capture_output=True).returncode:
         pytest.skip("needs Xcode's Metal toolchain")
-    compiler += [
-        "-fno-fast-math",
-        "-I",
-        Path(mx.__file__).with_name("include"),
-        "-c",
-        "-o",
-        tmp_path / "out.air",
-    ]
+    compiler += [*language, "-fno-fast-math", "-I", INCLUDE, "-c", "-o", tmp_path / "out.air"]
     for name, (source, _) in launches.items():
         (tmp_path / "in.metal").write_text(f'#include "mlx/backend/metal/kernels/utils.h"\n{source}')
         done = subprocess.run([*compiler, tmp_path / "in.metal"], capture_output=True, text=True)

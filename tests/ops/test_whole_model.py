@@ -9,8 +9,10 @@ from click.testing import CliRunner
 from mlx_minimax_m3.checkpoint.load import load_model
 from mlx_minimax_m3.cli.main import main
 from mlx_minimax_m3.ops import choice
+from tests.emulator.kernel import Emulator
 from tests.support.checkpoints import DEMO, write_checkpoint
-from tests.support.emulation import kernels_running
+from tests.support.emulation import kernels_running, needs_emulator
+from tests.support.formats import write_pack
 
 ROOT = Path(__file__).parents[2]
 EVERY_KERNEL = {file.stem for file in (ROOT / "metal").glob("*.metal")}
@@ -50,3 +52,17 @@ def test_a_batch_of_sequences_gets_the_references_states(ran, tmp_path, kv_bits)
         expected = run()
     assert mx.abs(run() - expected).max() < (2e-2 if kv_bits else 1e-3)
     assert set(ran) == EVERY_KERNEL
+
+
+@needs_emulator
+@pytest.mark.parametrize("pack", ["nvfp4", "mxfp4-attn-fp8", "int4", "mlx-packed-shared", "flat-fused"])
+def test_no_layout_leaves_a_kernel_an_input_to_copy(tmp_path, pack):
+    """MLX copies an input that is not contiguous at every launch, be it a cache or a stack of experts."""
+    model, emulator = load_model(write_pack(tmp_path, pack)[0]), Emulator()
+    cache = model.make_cache(4)
+    mx.eval(model(mx.arange(40)[None], cache))
+    cache = [layer.fork(37) for layer in cache]
+    with kernels_running(emulator) as ran:
+        mx.eval(model(mx.array([[1, 2]]), cache))
+    assert ran["experts_down"] and ran["attention_decode"]
+    assert [dispatch.copied for dispatch in emulator.dispatches if dispatch.copied] == []

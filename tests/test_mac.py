@@ -1,0 +1,253 @@
+"""The branches that only a Mac takes, with its answers substituted, and the releases' graphs on Metal."""
+
+import copy
+import math
+import os
+import platform
+import subprocess
+import sys
+from contextlib import contextmanager, nullcontext
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from mlx.utils import tree_flatten, tree_unflatten
+
+from mlx_minimax_m3.checkpoint.inventory import Inventory
+from mlx_minimax_m3.checkpoint.load import load_model
+from mlx_minimax_m3.checkpoint.machine import Machine
+from mlx_minimax_m3.checkpoint.memory import MemoryPlan
+from mlx_minimax_m3.checkpoint.recipe import choose
+from mlx_minimax_m3.checkpoint.sizes import GIB
+from mlx_minimax_m3.cli.main import main
+from mlx_minimax_m3.engine.device import size_command_buffers
+from mlx_minimax_m3.model import vision
+from mlx_minimax_m3.ops import choice
+from tests.ops.graphs import ATTENTION, trace
+from tests.ops.sizes import error
+from tests.support import fullsize
+from tests.support.checkpoints import DEMO, write_checkpoint
+from tests.support.compare import TOKENS
+
+FLASH, M3 = "MiniMax-M3.1-Flash", "MiniMax-M3"
+WINDOW = 1 << 20
+# MAX_ACTIVE_TASKS in MLX's transforms.cpp.
+BUFFERS_IN_FLIGHT = 10
+
+
+@contextmanager
+def on_gpu(evaluated=True):
+    """The code takes its GPU branches. Without Metal, the CPU then does the arithmetic."""
+    gather_mm = mx.gather_mm
+
+    def of_any_type(a, b, **options):
+        assert a.dtype == b.dtype, "Metal would copy one side whole to convert it"
+        return gather_mm(a.astype(mx.float32), b.astype(mx.float32), **options).astype(a.dtype)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not mx.metal.is_available():
+            patch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+            patch.setattr(mx, "gather_mm", of_any_type if evaluated else gather_mm)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_settings(monkeypatch):
+    """No setting of MLX or of this package comes in, and none gets out."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("MLX_MAX", "M3_MEM"))}
+    monkeypatch.setattr(os, "environ", kept)
+    monkeypatch.setattr(choice, "current", choice.Choice())
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    """`mac(gib)` gives such a Mac's answers, and returns the limits that are then set."""
+
+    def become(gib):
+        limits, total = {}, gib * GIB
+        info = {"device_name": "Apple M5 Ultra", "memory_size": total, "max_buffer_length": total // 2}
+        info["max_recommended_working_set_size"] = total * 13 // 16
+        monkeypatch.setattr(sys, "platform", "darwin")
+        monkeypatch.setattr(platform, "mac_ver", lambda: ("26.5", ("", "", ""), "arm64"))
+        monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+        monkeypatch.setattr(mx, "device_info", lambda device=None: info)
+        for name in ("wired", "memory", "cache"):
+            monkeypatch.setattr(mx, f"set_{name}_limit", lambda size, name=name: limits.update({name: size}))
+        monkeypatch.setenv("M3_KERNELS", "off")
+        return limits
+
+    return become
+
+
+def m3(*arguments):
+    result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_a_picture_is_converted_for_and_answered_on_a_mac(mac, tmp_path):
+    limits = mac(64)
+    with on_gpu():
+        m3("convert", DEMO, tmp_path / "model", "--bits", 8)
+        picture = DEMO.parents[1] / "examples" / "shapes.png"
+        reply = m3("chat", "--model", tmp_path / "model", "--temp", 0, "--image", picture, "What is this?")
+    assert "red triangle" in reply
+    assert limits["wired"] == 52 * GIB >= limits["memory"] > limits["cache"] > 0
+
+
+def test_doctor_describes_a_mac(mac):
+    mac(128)
+    report = m3("doctor", "--model", DEMO)
+    assert all(text in report for text in ("Apple M5 Ultra", "macOS 26.5", "128 GiB", "use 104 GiB"))
+
+
+@pytest.mark.parametrize("command", [["chat", "--max-tokens", "1", "Hello"], ["doctor"]], ids=lambda c: c[0])
+def test_command_buffers_are_sized_before_the_first_array(command):
+    """Metal's device reads its settings once, when the first array is allocated."""
+    script = """if True:
+        import sys, mlx.core as mx
+        from mlx_minimax_m3.cli.main import main
+        def audit(event, arguments):
+            if event == "os.putenv" and arguments[0] == b"MLX_MAX_OPS_PER_BUFFER":
+                print("allocated:", mx.get_peak_memory(), flush=True)
+                raise SystemExit
+        sys.addaudithook(audit)
+        main()
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script, *command], input=b"", capture_output=True, env=os.environ
+    )
+    assert done.stdout == b"allocated: 0\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_bits", "tolerance"),
+    [("float32", None, 1e-3), ("float32", 8, 2e-2), ("float16", None, 2e-2), ("bfloat16", None, 1e-1)],
+)
+def test_the_gpu_branches_give_the_cpus_logits(tmp_path, dtype, kv_bits, tolerance):
+    # Every expert is chosen, and only a query's own block, so that rounding cannot change a choice.
+    sizes = {"num_attention_heads": 32, "num_local_experts": 2, "sparse_topk_blocks": 1}
+    model = load_model(write_checkpoint(tmp_path, dtype=dtype, vision=False, **sizes))
+
+    def run():
+        cache, pieces = model.make_cache(kv_bits), mx.split(TOKENS, [5, 34, 39], axis=1)
+        return mx.concatenate([model(piece, cache) for piece in pieces], axis=1).astype(mx.float32)
+
+    with mx.stream(mx.cpu):
+        mx.eval(expected := run())
+    with on_gpu():
+        assert error(run(), expected) < tolerance
+
+
+@pytest.mark.parametrize(("heads", "calls"), [(2, 2), (4, 6)], ids=["fused", "unfused"])
+def test_the_tower_takes_larger_tiles_where_metal_fuses_attention(tmp_path, monkeypatch, heads, calls):
+    tower = {"hidden_size": 160, "num_attention_heads": heads, "num_hidden_layers": 1}
+    model = load_model(write_checkpoint(tmp_path, vision_config=tower))
+    media = [np.random.default_rng(0).integers(0, 256, (1, 56, 84, 3), np.uint8)]
+    mx.eval(expected := model.see(media))
+
+    tiles, attend = [], getattr(mx.fast, ATTENTION)
+    monkeypatch.setattr(
+        mx.fast, ATTENTION, lambda q, *rest, **how: tiles.append(q) or attend(q, *rest, **how)
+    )
+    monkeypatch.setattr(vision, "_FUSED_SCORES", heads * 24 * 14)
+    monkeypatch.setattr(vision, "_HELD_SCORES", heads * 24 * 4)
+    with on_gpu():
+        assert error(model.see(media), expected) < 1e-3
+    assert len(tiles) == calls
+
+
+def graph_of(module, build):
+    """The launches of `build(module)` on Metal, with the module's weights as the graph's inputs."""
+    names, weights = zip(*tree_flatten(module.parameters()), strict=True)
+
+    def with_weights(*arrays):
+        module.update(tree_unflatten(list(zip(names, arrays, strict=True))))
+        return build(module)
+
+    with on_gpu(evaluated=False):
+        return trace(with_weights, *weights)
+
+
+def one_pass(model, rows, end, kv_bits=None, layers=slice(None), kernels=True):
+    """The launches for `rows` tokens up to position `end`, in a cache that has room for the whole window."""
+    text = copy.deepcopy(model.text)
+    text.layers = text.layers[layers]
+
+    def build(text):
+        cache = text.make_cache(kv_bits)
+        for layer in cache:
+            layer.offset, layer.capacity = end - rows, WINDOW
+        return text(text.embed_tokens.rows(mx.arange(rows)).astype(model.dtype), [rows], [cache]).states
+
+    with choice.unchecked() if kernels else nullcontext():
+        return [node for node in graph_of(text, build) if node.name != "Full"]
+
+
+@pytest.fixture(scope="module")
+def releases(reference_data):
+    return {name: fullsize.full_size_model(reference_data, name) for name in (FLASH, M3)}
+
+
+@pytest.mark.parametrize("kv_bits", [None, 4])
+@pytest.mark.parametrize("rows", [1, 5, 2048])
+def test_a_pass_at_the_end_of_the_window_copies_no_cache_and_no_stack(releases, rows, kv_bits):
+    nodes = one_pass(releases[FLASH], rows, WINDOW, kv_bits, slice(2, 4))
+    appends = [node for node in nodes if node.name == "SliceUpdate"]
+    assert len(appends) == 4 and max(math.prod(node.inputs[0]) for node in appends) < 2**31
+    # The FP32 outputs of a chunk's experts; for a few rows, the parts of their attention.
+    assert max(node.largest for node in nodes if node not in appends) <= max(rows * 4 * 6144 * 4, 3 << 20)
+    grids = [node.arguments[3:6] for node in nodes if node.name == "CustomKernel"]
+    assert grids and all(0 < math.prod(grid) < 2**31 for grid in grids)
+
+
+@pytest.mark.parametrize("kv_bits", [None, 4])
+def test_the_references_copy_no_keys_values_or_stack_to_decode(releases, kv_bits):
+    nodes = one_pass(releases[FLASH], 1, WINDOW, kv_bits, slice(2, 4), kernels=False)
+    index_keys_in_fp32 = WINDOW * 128 * 4
+    assert max(node.largest for node in nodes if node.name != "SliceUpdate") <= index_keys_in_fp32
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 128])
+def test_dense_attention_is_always_one_that_metal_fuses(releases, rows):
+    """Unfused, it would hold a score for every head, query and key."""
+    nodes = one_pass(releases[M3], rows, WINDOW, layers=slice(1))
+    assert sum(node.inputs[0][2] for node in nodes if node.name == ATTENTION) == rows
+
+
+def test_a_step_has_ended_its_use_of_a_cache_before_the_next_appends_to_it(releases):
+    """A command buffer refers to its inputs until it completes, and MLX copies an array that is still in use.
+
+    The next step is encoded while this one runs, so a step must span more buffers than can be in flight.
+    """
+    size_command_buffers()
+    for end in (100, 32_768):
+        launches = len(one_pass(releases[FLASH], 1, end))
+        assert launches // (int(os.environ["MLX_MAX_OPS_PER_BUFFER"]) + 1) >= BUFFERS_IN_FLIGHT + 2
+
+
+@pytest.mark.parametrize("side", [2016, 3584], ids=["default", "high"])
+def test_the_largest_picture_takes_few_short_launches(releases, monkeypatch, side):
+    model = copy.deepcopy(releases[FLASH])
+    del model.vision_tower["vision_model"].encoder["layers"][1:]
+    monkeypatch.setattr(mx, "eval", (ends := []).append)
+    nodes = graph_of(model, lambda model: model.see([np.zeros((1, side, side, 3), np.uint8)]))
+    tiles = [node.inputs for node in nodes if node.name == ATTENTION]
+    assert sum(q[2] for q, _, _ in tiles) == (side // 14) ** 2
+    assert len(tiles) == len(ends) <= 16
+    assert max(4 * math.prod(q) * k[2] for q, k, _ in tiles) < 1.5e12
+    assert max(node.largest for node in nodes) < GIB
+
+
+@pytest.mark.parametrize(("gib", "resident"), [(64, False), (128, True), (256, True), (512, True)])
+def test_each_mac_gets_a_conversion_that_fits_it(reference_data, mac, gib, resident):
+    mac(gib)
+    source, machine = Inventory.of(fullsize.full_size_checkpoint(reference_data)), Machine.current()
+    converted = choose(source, machine).apply(source)
+    with on_gpu():
+        plan = MemoryPlan.of(converted)
+        assert bool(plan.usable_context(machine.raised)) == resident
+        assert plan.streamed().usable_context(machine.usable) >= 32_768
+    largest = max(plan.cache(WINDOW) // 60, *(entry.nbytes for entry in converted.matrices.values()))
+    assert largest < mx.device_info()["max_buffer_length"]
