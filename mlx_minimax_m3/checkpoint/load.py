@@ -76,7 +76,7 @@ def fill(
         else:
             for part in PARTS:
                 setattr(owner, part, getattr(matrix, part))
-            object.__setattr__(owner, "quant", matrix.quant)
+            owner.set_quant(matrix.quant)
             settle(*parts_of(matrix).values())
         done += size
         if progress:

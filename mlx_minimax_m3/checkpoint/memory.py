@@ -1,13 +1,14 @@
 """The one memory plan: weights, cache and working space, known before anything is read or downloaded."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Self
 
 import mlx.core as mx
 
 from mlx_minimax_m3.checkpoint.binding import Checkpoint
-from mlx_minimax_m3.checkpoint.inventory import Inventory
+from mlx_minimax_m3.checkpoint.inventory import Entry, Inventory
 from mlx_minimax_m3.checkpoint.machine import Machine
 from mlx_minimax_m3.checkpoint.names import is_routed
 from mlx_minimax_m3.checkpoint.sizes import format_size
@@ -20,6 +21,10 @@ PREFILL_STEP = 2048
 """Prompt tokens in one forward pass, unless the user chooses."""
 MIN_CONTEXT = 1024
 """A model that leaves room for fewer tokens than this does not fit."""
+# A prompt's chunk reads nearly every expert that the pool lacks, whatever its size, so larger ones pay.
+_STREAMED_STEPS = (16384, 8192, 4096)
+# The conversation that the default pool leaves room for.
+_STREAMED_CONTEXT = 32768
 # Scores that one tile of attention or selection holds, as in ops/attention.py.
 _CPU_TILE, _GPU_TILE = 1 << 21, 1 << 24
 
@@ -33,6 +38,8 @@ class MemoryPlan:
     trunk: int
     """The always-on weights: all but the routed experts. Add a drafter's or an adapter's here."""
     routed: int
+    least_pool: int
+    """The experts that one token needs in one layer, for each format that layers have."""
     kv_bits: int | None = None
     prefill_step: int = PREFILL_STEP
     expert_cache: int | None = None
@@ -43,11 +50,14 @@ class MemoryPlan:
         cls, model: Checkpoint | Inventory, kv_bits: int | None = None, prefill_step: int | None = None
     ) -> Self:
         inventory = model if isinstance(model, Inventory) else Inventory.of(model)
-        routed = sum(entry.nbytes for name, entry in inventory.matrices.items() if is_routed(name))
+        config, layers = inventory.config.text, defaultdict[str, tuple[Entry, ...]](tuple)
+        for name in filter(is_routed, inventory.matrices):
+            layers[name.rpartition(".")[0]] += (inventory.matrices[name],)
+        routed = sum(entry.nbytes for layer in layers.values() for entry in layer)
+        distinct = sum(entry.nbytes for layer in set(layers.values()) for entry in layer)
+        least = distinct * config.experts_per_token // config.experts
         trunk = inventory.nbytes - routed
-        return cls(
-            inventory.config.text, inventory.itemsize, trunk, routed, kv_bits, prefill_step or PREFILL_STEP
-        )
+        return cls(config, inventory.itemsize, trunk, routed, least, kv_bits, prefill_step or PREFILL_STEP)
 
     @property
     def weights(self) -> int:
@@ -89,8 +99,31 @@ class MemoryPlan:
         return tokens if tokens >= self._least(None) else 0
 
     def streamed(self) -> Self:
-        """The plan with the smallest useful pool: the experts that one token needs in every layer."""
-        return replace(self, expert_cache=self.routed * self.config.experts_per_token // self.config.experts)
+        """The plan with the smallest pool that works."""
+        return replace(self, expert_cache=self.least_pool)
+
+    def fitted(self, memory: int, context: int | None, pool: int | None, prefill_step: int | None) -> Self:
+        """The plan to run with. Experts are streamed if a `pool` is given or they do not fit.
+
+        What is None is chosen here. `require` still has to accept the result.
+        """
+        least = self._least(context)
+        whole = self.peak(least) <= memory if pool is None else pool >= self.routed
+        if whole or self.least_pool >= self.routed:
+            return self
+        plan = replace(self, expert_cache=max(pool or 0, self.least_pool))
+        spare = memory - plan.weights
+        for step in () if prefill_step else _STREAMED_STEPS:
+            larger = replace(plan, prefill_step=step)
+            if larger.working(step) <= spare // 3 and larger.peak(least) <= memory:
+                plan = larger
+                break
+        if pool is not None:
+            return plan
+        wanted = min(plan.peak(self._least(_STREAMED_CONTEXT)) - plan.weights, spare * 3 // 4)
+        # An eighth is left in any case, for other requests and for finished conversations.
+        left = max(plan.peak(least) - plan.weights, 0 if context else wanted, spare // 8)
+        return replace(plan, expert_cache=self.least_pool + max(spare - left, 0))
 
     def require(self, machine: Machine, context: int | None = None) -> int:
         """The context to run with: `context`, or else the most that fits. What cannot fit is refused."""
@@ -105,6 +138,8 @@ class MemoryPlan:
             remedy = f"Raise macOS's GPU memory limit with `{machine.raise_command}`."
         elif fits := self.usable_context(machine.usable):
             remedy = f"Up to {fits:,} tokens fit."
+        elif (room := machine.usable - self.peak(tokens) + self.weights - self.trunk) >= self.least_pool:
+            remedy = f"An --expert-cache under {format_size(room)} fits."
         else:
             remedy = "`m3 plan` shows what fits."
         return CapacityError(

@@ -4,10 +4,12 @@
 rows, be read straight into its place.
 """
 
+import fcntl
 import json
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -41,7 +43,10 @@ _MAX_HEADER = 100_000_000  # the format's own limit
 _READ_BYTES = 1 << 24
 # Between the rows of a cut tensor, a gap this small is cheaper to read than to skip.
 _SMALL_GAP = 1 << 16
-_READERS = 8
+READERS = 8
+
+Stamp = tuple[int, int, int]
+"""What tells a file from a later version of it: its inode, size and time of writing."""
 
 
 class Tensor(NamedTuple):
@@ -53,6 +58,8 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     stride: int = 0
     """Bytes from one row to the next once columns were cut; 0 while the bytes are contiguous."""
+    stamp: Stamp | None = None
+    """Of the file when its header was read. Bytes from any other version of it are refused."""
 
     @property
     def nbytes(self) -> int:
@@ -64,16 +71,17 @@ class Tensor(NamedTuple):
         step = row // self.shape[1] if axis else self.stride or row
         shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
         stride = self.stride or (row if axis else 0)
-        return Tensor(self.file, self.offset + start * step, self.dtype, shape, stride)
+        return Tensor(self.file, self.offset + start * step, self.dtype, shape, stride, self.stamp)
 
     def unstack(self) -> list["Tensor"]:
         step, shape = self.nbytes // self.shape[0], self.shape[1:]
-        return [Tensor(self.file, self.offset + i * step, self.dtype, shape) for i in range(self.shape[0])]
+        offsets = (self.offset + index * step for index in range(self.shape[0]))
+        return [Tensor(self.file, offset, self.dtype, shape, 0, self.stamp) for offset in offsets]
 
     def words(self) -> "Tensor":
         """The same bytes as uint32, which is how MLX holds packed codes."""
         columns = self.shape[-1] * _ITEM_SIZES[self.dtype] // 4
-        return Tensor(self.file, self.offset, "U32", (*self.shape[:-1], columns))
+        return Tensor(self.file, self.offset, "U32", (*self.shape[:-1], columns), 0, self.stamp)
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
@@ -124,8 +132,8 @@ def merge(headers: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 def read_header(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        return locate(file.read(header_length(file.read(8), path, size)), path, size)
+        stamp = _, size, _ = _stamp(file.fileno())
+        return locate(file.read(header_length(file.read(8), path, size)), path, size, stamp)
 
 
 def header_length(first_bytes: bytes, path: Path, size: int) -> int:
@@ -135,7 +143,7 @@ def header_length(first_bytes: bytes, path: Path, size: int) -> int:
     return length
 
 
-def locate(header: bytes, path: Path, size: int) -> dict[str, Tensor]:
+def locate(header: bytes, path: Path, size: int, stamp: Stamp | None = None) -> dict[str, Tensor]:
     """The tensors that `header` places in a file of `size` bytes."""
     tensors, start = {}, 8 + len(header)
     try:
@@ -145,7 +153,8 @@ def locate(header: bytes, path: Path, size: int) -> dict[str, Tensor]:
             if entry["dtype"] not in DTYPES:
                 raise CheckpointError(f"Unknown weight layout: {name} has the type {entry['dtype']}.")
             first, end = entry["data_offsets"]
-            tensor = tensors[name] = Tensor(path, start + first, entry["dtype"], tuple(entry["shape"]))
+            tensor = Tensor(path, start + first, entry["dtype"], tuple(entry["shape"]), 0, stamp)
+            tensors[name] = tensor
             if first < 0 or end - first != tensor.nbytes:
                 raise ValueError(name)
             if start + end > size:
@@ -155,15 +164,26 @@ def locate(header: bytes, path: Path, size: int) -> dict[str, Tensor]:
     return tensors
 
 
-def read_range(path: Path, offset: int, into: np.ndarray) -> None:
-    """Fill `into`, contiguous uint8, from a file. Safe in any thread."""
+def read_range(
+    path: Path, offset: int, into: np.ndarray, stamp: Stamp | None = None, *, cached: bool = True
+) -> None:
+    """Fill `into`, contiguous uint8, from a file. Safe in any thread.
+
+    Unless `cached`, macOS keeps no copy of the bytes. Linux has no such mode for unaligned reads.
+    """
     try:
         with path.open("rb", buffering=0) as file:
+            if sys.platform == "darwin" and not cached:
+                fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
             while into.size:
                 count = os.preadv(file.fileno(), [into[:_READ_BYTES].data], offset)
                 if not count:
                     raise CheckpointError(f"{path} is cut short; download it again.")
                 into, offset = into[count:], offset + count
+            if stamp and _stamp(file.fileno()) != stamp:
+                raise CheckpointError(
+                    f"{path} has changed or been cut short since it was opened; start again."
+                )
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -171,7 +191,7 @@ def read_range(path: Path, offset: int, into: np.ndarray) -> None:
 def read_into(tensor: Tensor, into: np.ndarray) -> None:
     """Fill `into`, uint8 [tensor.nbytes]."""
     if not tensor.stride:
-        read_range(tensor.file, tensor.offset, into)
+        read_range(tensor.file, tensor.offset, into, tensor.stamp)
         return
     rows = into.reshape(tensor.shape[0], -1)
     width = rows.shape[1]
@@ -179,7 +199,7 @@ def read_into(tensor: Tensor, into: np.ndarray) -> None:
     for first in range(0, len(rows), step):
         block = np.empty((len(rows[first : first + step]), tensor.stride), np.uint8)
         span = block.reshape(-1)[: block.size - tensor.stride + width]
-        read_range(tensor.file, tensor.offset + first * tensor.stride, span)
+        read_range(tensor.file, tensor.offset + first * tensor.stride, span, tensor.stamp)
         rows[first : first + step] = block[:, :width]
 
 
@@ -198,7 +218,7 @@ def read_now(tensors: Sequence[Tensor]) -> mx.array:
         for tensor, slot in zip(tensors, slots, strict=True):
             read_into(tensor, slot)
         return array
-    with ThreadPoolExecutor(_READERS) as pool:
+    with ThreadPoolExecutor(READERS) as pool:
         list(pool.map(read_into, tensors, slots))
     return array
 
@@ -229,3 +249,8 @@ def lazy_reader() -> Reader:
         return part.view(DTYPES[tensor.dtype]).reshape(tensor.shape)
 
     return lambda tensors: mx.stack([one(tensor) for tensor in tensors])
+
+
+def _stamp(descriptor: int) -> Stamp:
+    status = os.fstat(descriptor)
+    return status.st_ino, status.st_size, status.st_mtime_ns

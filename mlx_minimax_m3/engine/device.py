@@ -4,16 +4,22 @@ import os
 
 import mlx.core as mx
 
-# MLX's defaults end a command buffer after about 50 launches or 50 MB of inputs, which one stack of experts passes.
-# oMLX's authors measured 8% from these values on this model; the cap on inputs ends a buffer every few layers.
-_COMMAND_BUFFER = {"MLX_MAX_OPS_PER_BUFFER": "4000", "MLX_MAX_MB_PER_BUFFER": "4000"}
+_SETTINGS = {
+    # By default a command buffer ends after about 50 million input elements: less than a stack of experts.
+    "MLX_MAX_MB_PER_BUFFER": "4000",
+    # A step must span more than the ten buffers that MLX keeps in flight. While a buffer of the step before
+    # still refers to a layer's cache, appending to that cache copies it whole.
+    "MLX_MAX_OPS_PER_BUFFER": "60",
+    # An M5 otherwise rounds FP32 products to 10 bits, those of the router and the indexer among them.
+    "MLX_ENABLE_TF32": "0",
+}
 # Freed buffers kept for reuse. Unbounded, prompts of growing length leave buffers that no later request fits.
 _MAX_FREED = 2 << 30
 
 
 def size_command_buffers() -> None:
     """Call before MLX first touches the GPU, which is when it reads these. The user's own values stand."""
-    for name, value in _COMMAND_BUFFER.items():
+    for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
 
 

@@ -13,7 +13,7 @@ from mlx_minimax_m3.model.model import Model
 
 # Published acceptance for a first drafted token.
 _GUESS = 0.7
-# While drafting is off nothing is learned, so hope returns by this share a token until a draft is tried again.
+# While drafting is off nothing is learned, so hope returns by this share a token until one is tried.
 _RECOVERY = 0.004
 
 

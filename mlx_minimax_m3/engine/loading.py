@@ -2,17 +2,22 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
 
 from mlx_minimax_m3.chat.processor import Processor
+from mlx_minimax_m3.checkpoint.adapter import Adapter
 from mlx_minimax_m3.checkpoint.binding import Checkpoint
 from mlx_minimax_m3.checkpoint.drafter import BoundDrafter
 from mlx_minimax_m3.checkpoint.load import Progress, fill
 from mlx_minimax_m3.checkpoint.machine import Machine
-from mlx_minimax_m3.checkpoint.memory import MemoryPlan
+from mlx_minimax_m3.checkpoint.memory import PREFILL_STEP, MemoryPlan
+from mlx_minimax_m3.checkpoint.names import is_routed
+from mlx_minimax_m3.checkpoint.sizes import format_size
 from mlx_minimax_m3.checkpoint.source import DEMO, find_model
+from mlx_minimax_m3.checkpoint.streaming import stream_experts
 from mlx_minimax_m3.checkpoint.tensors import read_nothing
 from mlx_minimax_m3.config import TextConfig, is_m3, read_json
 from mlx_minimax_m3.engine.device import hold_memory, size_command_buffers
@@ -65,11 +70,7 @@ def open_engine(
     checkpoint.require_loadable()
     _check_kv_bits(checkpoint.config.text, options.kv_bits)
     processor = Processor(folder, checkpoint.config)
-    adapter = None
-    if options.adapter:
-        from mlx_minimax_m3.checkpoint.adapter import Adapter
-
-        adapter = Adapter.open(options.adapter, checkpoint)
+    adapter = Adapter.open(options.adapter, checkpoint) if options.adapter else None
     member = Member(ranks, checkpoint, options, notify) if (ranks := join()) else None
     if member:
         checkpoint = member.checkpoint
@@ -80,7 +81,10 @@ def open_engine(
     if adapter:
         plan = adapter.added_to(plan)
     machine = Machine.current()
-    limits = _limits(plan, machine, options)
+    plan = plan.fitted(machine.usable, options.context, options.expert_cache, options.prefill_step)
+    limits, pool = _limits(plan, machine, options), plan.expert_cache
+    if pool is not None:
+        notify(_streaming_notice(plan, machine, options, limits.context))
     hold_memory(machine.usable, plan.working(limits.context))
 
     model = member.model if member else Model(checkpoint.config)
@@ -88,7 +92,10 @@ def open_engine(
     fill(model, checkpoint, read=read_nothing)
     for line in prepare_kernels(checkpoint.config.text, model.dtype, model.layers, options.kv_bits, notify):
         _log.info(line)
-    fill(model, checkpoint, progress=progress)
+    fill(model, checkpoint, keep=lambda name: pool is None or not is_routed(name), progress=progress)
+    if pool is not None:
+        # The system's file cache repeats what the pool holds, so it helps only if it can grow larger.
+        stream_experts(model, checkpoint, pool, cached=machine.total - plan.peak(limits.context) > pool)
     if adapter:
         adapter.apply(model, member.share if member else None)
 
@@ -101,7 +108,7 @@ def open_engine(
         disk = DiskCache(options.cache_dir, runner, identity)
     if member:
         runner, limits = member.start(runner, limits, disk)
-        disk = disk and cast(DiskCache, runner)
+        disk = cast(DiskCache, runner) if disk else None
     if drafter:
         make_drafter: Callable | None = partial(DSparkDrafter, cast(DSparkRunner, runner))
     else:
@@ -119,7 +126,21 @@ def _limits(plan: MemoryPlan, machine: Machine, options: Options) -> Limits:
     context = plan.require(machine, options.context)
     cache = (machine.usable - plan.weights - plan.working(context)) // plan.cache_per_token
     kept = window if options.prompt_cache is None else options.prompt_cache // plan.cache_per_token
-    return Limits(context, cache, kept, plan.prefill_step, concurrent=options.max_concurrent)
+    limits = Limits(context, cache, kept, plan.prefill_step, concurrent=options.max_concurrent)
+    # A small chunk reads as many experts as a large one, so it would hold up other requests just as long.
+    return limits if plan.expert_cache is None else limits._replace(shared_chunk=limits.chunk)
+
+
+def _streaming_notice(plan: MemoryPlan, machine: Machine, options: Options, context: int) -> str:
+    held = f"{format_size(plan.weights - plan.trunk)} of {format_size(plan.routed)}"
+    notice = f"experts are read from the SSD as needed, with {held} held and room for {context:,} tokens."
+    if options.expert_cache is not None:
+        raised = " That is the smallest --expert-cache that works." * (options.expert_cache < plan.least_pool)
+        return f"The {notice}{raised}"
+    whole = replace(plan, expert_cache=None, prefill_step=options.prefill_step or PREFILL_STEP)
+    if whole.usable_context(machine.raised) >= (options.context or 1):
+        notice += f" It would fit, and run faster, after `{machine.raise_command}`."
+    return f"The model does not fit in memory, so its {notice}"
 
 
 def _check_kv_bits(config: TextConfig, bits: int | None) -> None:

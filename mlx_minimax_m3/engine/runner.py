@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_minimax_m3.checkpoint.streaming import expert_counts
 from mlx_minimax_m3.model.cache import Cache
 from mlx_minimax_m3.model.model import Model
 
@@ -51,7 +52,7 @@ class Runner:
         self.caches.pop(slot, None)
 
     def read(self, slot: int, start: int, end: int) -> list[list[mx.array]]:
-        """Rows `start` to `end` of each layer's buffers. They are views: let go of them before the next pass."""
+        """Rows `start` to `end` of each layer's buffers. They are views: drop them before the next pass."""
         return [[buffer[:, start:end] for buffer in layer.state] for layer in self.caches[slot]]
 
     def write(self, slot: int, start: int, rows: Sequence[Sequence[mx.array]]) -> None:
@@ -62,7 +63,7 @@ class Runner:
         mx.eval([layer.state for layer in self.caches[slot]])
 
     def forward(self, embeddings: mx.array, parts: Sequence[Part]) -> mx.array | None:
-        """Start a pass over `embeddings` [rows, hidden]. Returns the logits of the scored rows, if there are any."""
+        """Start a pass over `embeddings` [rows, hidden]. Returns the logits of any scored rows."""
         logits = self.build(embeddings, parts)
         self.launch(logits, parts)
         return logits
@@ -83,6 +84,9 @@ class Runner:
             for layer in self.caches[part.slot]:
                 layer.offset = part.start
         return [self.caches[part.slot] for part in parts]
+
+    def stats(self) -> dict[str, int]:
+        return expert_counts(self.model)
 
     def close(self) -> None:
         """With several ranks, dismiss the others."""

@@ -57,8 +57,6 @@ def _experts(config: TextConfig, dtype: mx.Dtype, moe: nn.Module) -> Iterator[Tr
     top_k = config.experts_per_token
     facts = (dtype, config.hidden_size, config.experts, top_k, config.routed_scale)
     yield Trial("route", f"{top_k} of {config.experts}", facts)
-    if not hasattr(moe.switch_mlp, "glu"):  # experts that are not held as stacks
-        return
     routed, shared = (tuple(map(Form.of, mlp.glu)) for mlp in (moe.switch_mlp, moe.shared_experts))
     label = f"routed {_labels(routed)}"
     both = (dtype, routed + shared, top_k, config.activation)

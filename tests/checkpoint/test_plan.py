@@ -127,6 +127,35 @@ def test_a_mac_is_told_how_to_raise_its_limit(flash):
         MemoryPlan.of(flash).require(Machine.mac(256 * GIB))
 
 
+@pytest.mark.parametrize(
+    ("memory", "context", "chunk"), [(32, 8192, 4096), (64, 32768, 16384), (192, 65536, 16384)]
+)
+def test_the_release_streams_from_32_gb_with_room_for_a_conversation(flash, memory, context, chunk):
+    machine = Machine.mac(memory * GIB)
+    plan = MemoryPlan.of(flash).fitted(machine.usable, None, None, None)
+    assert plan.require(machine) >= context and plan.prefill_step == chunk
+    assert plan.expert_cache > (machine.usable - plan.trunk) // 5
+
+
+def test_the_default_pool_gives_way_to_what_is_asked_for(flash):
+    whole, machine = MemoryPlan.of(flash, prefill_step=512), Machine.mac(128 * GIB)
+    plan = whole.fitted(machine.usable, 400_000, None, 512)
+    assert plan.require(machine, 400_000) and plan.prefill_step == 512
+    assert plan.peak(400_000) == machine.usable
+    assert whole.fitted(machine.usable, None, 2 << 20, None).expert_cache == 4 * whole.routed // (57 * 128)
+    assert (
+        whole.fitted(512 * GIB, None, None, None) == whole == whole.fitted(512 * GIB, None, 300 * GIB, None)
+    )
+
+
+@pytest.mark.parametrize("pool", [90, 300])
+def test_a_pool_that_does_not_fit_is_refused_with_one_that_does(flash, pool):
+    machine = Machine(96 * GIB, 96 * GIB, 96 * GIB)
+    with pytest.raises(CapacityError, match=r"--expert-cache under 79 GiB fits"):
+        MemoryPlan.of(flash).fitted(machine.usable, None, pool * GIB, None).require(machine)
+    assert MemoryPlan.of(flash).fitted(machine.usable, None, int(78.9 * GIB), None).require(machine)
+
+
 def test_a_macs_limit_comes_from_metal_unless_overridden(monkeypatch):
     info = {"memory_size": 128 * GIB, "max_recommended_working_set_size": 107 * GIB}
     monkeypatch.delenv("M3_MEMORY", raising=False)
@@ -148,7 +177,7 @@ def test_a_parent_cgroups_limit_counts(tmp_path):
 
 @pytest.mark.parametrize(
     ("memory", "recipe"),
-    [(512, KEEP), (256, KEEP), (192, Recipe(3, 4)), (128, Recipe(2, 4, 128)), (64, KEEP), (32, Recipe(4, 6))],
+    [(512, KEEP), (256, KEEP), (192, Recipe(3, 4)), (128, Recipe(2, 4, 128)), (32, KEEP), (16, Recipe(4))],
 )
 def test_the_most_faithful_widths_are_chosen(flash, memory, recipe):
     assert choose(flash, Machine.mac(memory * GIB)) == recipe
