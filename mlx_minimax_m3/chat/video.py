@@ -48,7 +48,8 @@ def read_timeline(source: File) -> Timeline:
                 keys.append(place)
             if not packet.is_discard:
                 shown.append(place)
-        size = round(stream.width * (stream.sample_aspect_ratio or 1)), stream.height
+        codec = stream.codec_context
+        size = round(codec.width * float(stream.sample_aspect_ratio or 1)), codec.height
     if not shown or not all(size):
         raise _no_frames(source)
     times, order = np.array(seconds), np.array(shown)
@@ -74,7 +75,7 @@ def _decode_runs(
     stream: av.VideoStream, runs: list[tuple[int, int]], wanted: set[int]
 ) -> Iterator[av.VideoFrame]:
     """Each frame's `pts` is its packet's place. Packets between the runs are passed over."""
-    stream.thread_type = "AUTO"
+    stream.codec_context.thread_type = "AUTO"
     packets, place = _packets(stream), 0
     for first, last in runs:
         for index, packet in enumerate(islice(packets, first - place, last + 1 - place), first):
@@ -129,13 +130,13 @@ def _opened(source: File) -> Iterator[av.VideoStream]:
     try:
         with (
             open_file(source) as file,
-            av.open(file, "r", options=_OPTIONS, io_open=refuse, metadata_errors="replace") as container,
+            av.open(file, "r", options=_OPTIONS, io_open=refuse) as container,
         ):
             cover = av.stream.Disposition.attached_pic
             stream = next((s for s in container.streams.video if not s.disposition & cover), None)
             if stream is None or stream.codec_context is None:
                 raise _no_frames(source)
-            if stream.width * stream.height > MAX_FRAME_PIXELS:
+            if stream.codec_context.width * stream.codec_context.height > MAX_FRAME_PIXELS:
                 raise InputError(f"Cannot read {name}: a frame may have at most {MAX_FRAME_PIXELS:,} pixels.")
             yield stream
     except (av.FFmpegError, OSError) as error:

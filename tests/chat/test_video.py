@@ -199,3 +199,10 @@ def test_a_file_cannot_name_another_file_or_an_address(tmp_path, monkeypatch):
             server.accept()
     with av.open("script.mp4") as unguarded:
         assert len(list(unguarded.decode(video=0))) == 20
+
+
+def test_tags_in_another_encoding_do_not_matter(tmp_path):
+    clip = write_clip(tmp_path / "old.avi", numbered_frames(12), codec="mpeg4")
+    assert b"Lavf" in clip.read_bytes()
+    clip.write_bytes(clip.read_bytes().replace(b"Lavf", b"Caf\xe9"))
+    assert len(decoder.read_timeline(clip).shown) == 12

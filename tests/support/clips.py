@@ -34,7 +34,7 @@ def write_clip(
     """`frames` are uint8 [height, width, 3] or PyAV frames; `options` go to the encoder."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=rate, options=options)
-        stream.pix_fmt = pixels
+        stream.codec_context.pix_fmt = pixels
         if seconds is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
         if rotation:
@@ -44,7 +44,7 @@ def write_clip(
             if isinstance(frame, np.ndarray):
                 frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")
             if index == 0:
-                stream.width, stream.height = frame.width, frame.height
+                stream.codec_context.width, stream.codec_context.height = frame.width, frame.height
             frame.pts = index if seconds is None else round(seconds[index] * 1000)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
