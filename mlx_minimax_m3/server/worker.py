@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from mlx_minimax_m3.chat.events import Event, Finish
 from mlx_minimax_m3.engine.request import Backend, Job, Request
@@ -13,6 +13,8 @@ from mlx_minimax_m3.server.errors import Refusal
 
 Update = tuple[int, Delta | Finish]
 """The number of a choice, and what it adds."""
+# A signal that lands on another thread, or just before a wait, does not end that wait.
+_SIGNAL_SECONDS = 0.2
 
 
 class Replies:
@@ -118,8 +120,12 @@ class Worker:
 
     def _take(self, wait: bool) -> None:
         while wait or not self._inbox.empty():
+            try:
+                replies = self._inbox.get(timeout=_SIGNAL_SECONDS)
+            except Empty:
+                continue
             wait = False
-            if replies := self._inbox.get():
+            if replies:
                 self._live.append(replies)
                 try:
                     for job in replies.jobs:
