@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from mlx_minimax_m3.cli.display import report
-from mlx_minimax_m3.errors import M3Error
+from mlx_minimax_m3.errors import M3Error, explained
 
 # Command NAME is the function NAME in cli/NAME.py. The summaries are here so that `--help` imports none.
 COMMANDS = {
@@ -53,6 +53,11 @@ class Commands(click.Group):
             raise  # click ends quietly on this one
         except (M3Error, OSError) as error:
             report(error)
+            ctx.exit(1)
+        except RuntimeError as error:
+            if (known := explained(error)) is error:
+                raise
+            report(known)
             ctx.exit(1)
         except KeyboardInterrupt:
             click.echo(err=True)

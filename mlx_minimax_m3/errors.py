@@ -19,3 +19,11 @@ class CheckpointError(M3Error):
 
 class CapacityError(M3Error):
     """The job needs more memory, disk or queue space than there is."""
+
+
+def explained(error: Exception) -> Exception:
+    """A failure of the GPU as a message with its remedy. Any other error comes back as it is."""
+    if "[METAL] Command buffer execution failed" not in (text := str(error)):
+        return error
+    remedy = "a smaller --context" if "Memory" in text else "a smaller --prefill-step-size"
+    return M3Error(f"macOS stopped the GPU's work ({text.partition(': ')[2].rstrip('.')}). Try {remedy}.")

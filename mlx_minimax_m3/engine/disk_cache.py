@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
@@ -33,9 +34,13 @@ _DAMAGE = (OSError, ValueError, RuntimeError, KeyError, SafetensorError)
 
 def identify(folder: Path, options: Options) -> str:
     """A name for all that decides a cache's contents, its tokens apart. It changes when a weight file does."""
-    folders = [folder, *filter(None, [options.adapter, options.draft == "dspark" and folder / "dspark"])]
+    folders = [folder, options.adapter, folder / "dspark" if options.draft == "dspark" else None]
     files = sorted(
-        path for place in folders for path in place.iterdir() if path.suffix in (".safetensors", ".json")
+        path
+        for place in folders
+        if place
+        for path in place.iterdir()
+        if path.suffix in (".safetensors", ".json")
     )
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return repr((stamps, options.kv_bits))
@@ -135,7 +140,7 @@ class DiskCache:
 
     def _load(self, path: Path) -> list[list[mx.array]] | None:
         with suppress(*_DAMAGE):
-            arrays, metadata = mx.load(str(path), return_metadata=True)
+            arrays, metadata = cast(tuple[dict, dict], mx.load(str(path), return_metadata=True))
             if metadata["checksum"] == _checksum(path, arrays):
                 layers: defaultdict[int, list[mx.array]] = defaultdict(list)
                 for name in sorted(arrays.keys() - {"keys"}):

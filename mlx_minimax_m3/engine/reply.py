@@ -13,7 +13,7 @@ from mlx_minimax_m3.engine.grammar import Grammars
 from mlx_minimax_m3.engine.prefix_cache import Slot, prompt_keys
 from mlx_minimax_m3.engine.request import Job
 from mlx_minimax_m3.engine.sampling import Sampled, Sampler
-from mlx_minimax_m3.errors import ContextError, InputError, M3Error
+from mlx_minimax_m3.errors import ContextError, InputError, M3Error, explained
 
 
 class Reply:
@@ -103,7 +103,7 @@ class Reply:
     def fail(self, error: Exception) -> None:
         if not self.finished:
             self.finished = True
-            self._emit(error)
+            self._emit(explained(error))
 
     def _accept(self, token: int) -> None:
         self._first_token = self._first_token or time.perf_counter()

@@ -29,6 +29,8 @@ _WORTH_WAITING = 8
 # A prompt's last token gets a pass of its own when the chunk has this many rows a layer. The chunk then needs no
 # logits, and skipping its last layer saves more than the extra pass costs.
 _ROWS_PER_LAYER = 16
+# Queries times keys in one pass over dense attention: 13 TFLOP in M3. macOS ends GPU work that takes about 5 s.
+_DENSE_PAIRS = 1 << 27
 
 
 class Limits(NamedTuple):
@@ -166,13 +168,15 @@ class Engine(Backend):
             else dict(zip(writing, self._draft_lengths(writing), strict=True))
         )
         room = min(self.limits.chunk, self.limits.shared_chunk) if writing else self.limits.chunk
-        plan = {}
+        plan, config = {}, self.runner.model.config.text
         for reply in sorted(replies, key=lambda reply: reply.unread):
             if reply in writing:
                 rows = scored = 1 + drafts.get(reply, 0)
             else:
                 rows = min(room, reply.unread)
-                if rows == reply.unread and rows >= _ROWS_PER_LAYER * self.runner.model.config.text.layers:
+                if not all(config.sparse_layers):
+                    rows = min(rows, max(_DENSE_PAIRS // (reply.slot.length + 1), 1))
+                if rows == reply.unread and rows >= _ROWS_PER_LAYER * config.layers:
                     rows -= 1
                 scored, room = int(rows == reply.unread), room - rows
             with self._alone(reply):

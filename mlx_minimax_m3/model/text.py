@@ -2,6 +2,7 @@
 
 A batch is the rows of several sequences laid end to end. Projections and experts see all rows at once, and
 attention sees each sequence's own cache. Nothing is padded, because blocks count from a sequence's first token.
+The forward pass reads children by key, since attributes of an `nn.Module` would take a fifth of a step's Python time.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,6 +24,8 @@ class Batch(NamedTuple):
     lengths: Sequence[int]
     positions: mx.array
     """int32 [rows]"""
+    attend: Callable[..., mx.array] | None = None
+    """Training's stand-in for `Attention._attend`."""
 
     @classmethod
     def of(cls, starts: Sequence[int], lengths: Sequence[int]) -> "Batch":
@@ -31,7 +34,9 @@ class Batch(NamedTuple):
 
     def split(self, x: mx.array, axis: int = 0) -> Sequence[mx.array]:
         """Each sequence's rows of `x`."""
-        return [x] if len(self.lengths) == 1 else mx.split(x, np.cumsum(self.lengths[:-1]).tolist(), axis)
+        if len(self.lengths) == 1:
+            return [x]
+        return list(mx.split(x, np.cumsum(self.lengths[:-1]).tolist(), axis))
 
 
 class Norm(nn.Module):
@@ -59,17 +64,17 @@ class Attention(nn.Module):
             self.index_q_norm, self.index_k_norm = Norm(index_dim), Norm(index_dim)
 
     def __call__(self, x: mx.array, batch: Batch, caches: Sequence[LayerCache]) -> mx.array:
-        matrices = [self.q_proj, self.k_proj, self.v_proj]
-        norms = [self.q_norm.weight, self.k_norm.weight]
+        matrices = [self["q_proj"], self["k_proj"], self["v_proj"]]
+        norms = [self["q_norm"]["weight"], self["k_norm"]["weight"]]
         if self.sparse:
-            matrices += [self.index_q_proj, self.index_k_proj]
-            norms += [self.index_q_norm.weight, self.index_k_norm.weight]
+            matrices += [self["index_q_proj"], self["index_k_proj"]]
+            norms += [self["index_q_norm"]["weight"], self["index_k_norm"]["weight"]]
         heads = make_heads(project(x, matrices), norms, batch.positions, self.config, caches[0].bits)
         parts = [batch.split(heads.queries), batch.split(heads.kv, 1)]
         if heads.index_queries is not None and heads.index_keys is not None:
             parts += [batch.split(heads.index_queries), batch.split(heads.index_keys, 1)]
-        outs = [self._attend(*sequence) for sequence in zip(caches, *parts, strict=True)]
-        return self.o_proj(mx.concatenate(outs).reshape(len(x), -1))
+        outs = [(batch.attend or self._attend)(*sequence) for sequence in zip(caches, *parts, strict=True)]
+        return self["o_proj"](mx.concatenate(outs).reshape(len(x), -1))
 
     def _attend(self, cache: LayerCache, queries: mx.array, kv: mx.array, *index: mx.array) -> mx.array:
         start = cache.offset
@@ -96,7 +101,7 @@ class Mlp(nn.Module):
 
     @property
     def glu(self) -> Glu:
-        return Glu(self.gate_proj, self.up_proj, self.down_proj)
+        return Glu(self["gate_proj"], self["up_proj"], self["down_proj"])
 
     def __call__(self, x: mx.array) -> mx.array:
         return mlp(x, self.glu, self.activation)
@@ -132,8 +137,10 @@ class Moe(nn.Module):
         self.shared_experts = Mlp(config, config.shared_width)
 
     def __call__(self, x: mx.array) -> mx.array:
-        experts, weights = route(x, self.gate.weight, self.e_score_correction_bias, self.top_k, self.scale)
-        return self.switch_mlp.mix(x, experts, weights, self.shared_experts.glu)
+        experts, weights = route(
+            x, self["gate"]["weight"], self["e_score_correction_bias"], self.top_k, self.scale
+        )
+        return self.switch_mlp.mix(x, experts, weights, self["shared_experts"].glu)
 
 
 class Layer(nn.Module):
@@ -152,11 +159,10 @@ class Layer(nn.Module):
         self, stream: mx.array, update: mx.array, batch: Batch, caches: Sequence[LayerCache]
     ) -> tuple[mx.array, mx.array]:
         """The residual stream travels with its pending update, so that each addition fuses with the next norm."""
-        stream, x = add_norm(stream, update, self.input_layernorm.weight, self.eps)
-        update = self.self_attn(x, batch, caches)
-        stream, x = add_norm(stream, update, self.post_attention_layernorm.weight, self.eps)
-        feed_forward: Callable[[mx.array], mx.array] = self.mlp if "mlp" in self else self.block_sparse_moe
-        return stream, feed_forward(x)
+        stream, x = add_norm(stream, update, self["input_layernorm"]["weight"], self.eps)
+        update = self["self_attn"](x, batch, caches)
+        stream, x = add_norm(stream, update, self["post_attention_layernorm"]["weight"], self.eps)
+        return stream, self["mlp" if "mlp" in self else "block_sparse_moe"](x)
 
 
 class Hidden(NamedTuple):

@@ -15,6 +15,8 @@ from mlx_minimax_m3.ops.packing import unpack
 
 # Scores held at once. A CPU wants them to stay in its cache; a GPU wants few launches.
 _CPU_TILE, _GPU_TILE = 1 << 21, 1 << 24
+# Up to 8 queries, MLX's fused kernel takes only 32 (query, head of a group) pairs. Its fallback holds every score.
+_FUSED_ROWS, _FUSED_HEAD_ROWS = 8, 32
 _LOG2_E = math.log2(math.e)
 
 
@@ -41,6 +43,11 @@ def dense_attention(queries: mx.array, kv: mx.array, start: int) -> mx.array:
     """Causal attention over every key. [rows, heads, dim] in and out."""
     rows, heads, dim = queries.shape
     groups = len(kv) // 2
+    most = max(_FUSED_HEAD_ROWS * groups // heads, 1)
+    if not _on_cpu() and most < rows <= _FUSED_ROWS:
+        return mx.concatenate(
+            [dense_attention(queries[at : at + most], kv, start + at) for at in range(0, rows, most)]
+        )
     kv = unpack(kv[:, : start + rows], dim, _compute_dtype(queries))
     keys, values = kv[:groups], kv[groups:]
     if not _on_cpu():

@@ -1,6 +1,6 @@
 """The one form that every weight matrix takes in memory, whatever its format on disk."""
 
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -31,14 +31,20 @@ class Matrix(nn.Module):
         factor: mx.array | None = None,
     ) -> None:
         super().__init__()
-        self.weight, self.scales, self.biases, self.factor = weight, scales, biases, factor
-        # nn.Module would take a tuple for a list of parameters.
-        object.__setattr__(self, "quant", quant)
+        self.weight, self.factor = weight, factor
+        # Arrays exactly when `quant` has them, which no type can say.
+        self.scales: Any = scales
+        self.biases: Any = biases
+        self.set_quant(quant)
         self.lora_a: mx.array | None = None
         self.lora_b: mx.array | None = None
         self.lora_scale = 0.0
 
     quant: Quant | None
+
+    def set_quant(self, quant: Quant | None) -> None:
+        # nn.Module would take a tuple for a list of parameters.
+        object.__setattr__(self, "quant", quant)
 
     @classmethod
     def unloaded(cls, *shape: int) -> Self:
@@ -54,7 +60,9 @@ class Matrix(nn.Module):
     def __call__(self, x: mx.array) -> mx.array:
         wide = self._widened(x)
         if self.quant:
-            y = mx.quantized_matmul(wide, self.weight, self.scales, self.biases, True, *self.quant)
+            y = mx.quantized_matmul(
+                wide, self["weight"], self["scales"], self.get("biases"), True, *self.quant
+            )
         else:
             y = wide @ self.weight.T
         if self.factor is not None:
@@ -91,19 +99,21 @@ class Matrix(nn.Module):
 
     def rows(self, ids: mx.array) -> mx.array:
         """Look up rows, as an embedding does."""
-        parts = (None if part is None else part[ids] for part in (self.scales, self.biases))
-        y = mx.dequantize(self.weight[ids], *parts, *self.quant) if self.quant else self.weight[ids]
+        y = self.weight[ids]
+        if self.quant:
+            y = mx.dequantize(
+                y, self.scales[ids], None if self.biases is None else self.biases[ids], *self.quant
+            )
         return y if self.factor is None else y * mx.broadcast_to(self.factor, self.shape[:1])[ids][..., None]
 
     def dense(self) -> mx.array:
         """The weights in FP32, without any adapter."""
         weight = self.weight
         if self.quant:
-            affine = self.quant.mode == "affine"
-            parts = (
-                p.astype(mx.float32) if affine and p is not None else p for p in (self.scales, self.biases)
-            )
-            weight = mx.dequantize(weight, *parts, *self.quant, dtype=mx.float32)
+            scales, biases = self.scales, self.biases
+            if self.quant.mode == "affine":
+                scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+            weight = mx.dequantize(weight, scales, biases, *self.quant, dtype=mx.float32)
         weight = weight.astype(mx.float32)
         return weight if self.factor is None else weight * self.factor[..., None]
 

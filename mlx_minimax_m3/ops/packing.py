@@ -19,7 +19,7 @@ def pack(x: mx.array, bits: int | None) -> mx.array:
         return x
     x = x.astype(mx.float32)
     if bits == 4:
-        codes, scales = mx.quantize(x, mode="nvfp4")
+        codes, scales, *_ = mx.quantize(x, mode="nvfp4")
     else:
         scales = mx.abs(x).max(axis=-1, keepdims=True) / 127
         codes = mx.round(x / mx.maximum(scales, 1e-30)).astype(mx.int8)

@@ -1,6 +1,7 @@
 """The steps of a layer around attention: the residual with its norm, projections, head norms and RoPE."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -55,18 +56,30 @@ def make_heads(
     """
     rows = len(positions)
 
-    def rotated(x: mx.array, weight: mx.array) -> mx.array:
-        dim = len(weight)
+    def rotated(*parts: tuple[mx.array, mx.array]) -> list[mx.array]:
+        """Projections with their norms' weights. Heads of one size go together, which takes fewer operations."""
+        dim = len(parts[0][1])
+        if any(len(weight) != dim for _, weight in parts):
+            return [rotated(part)[0] for part in parts]
+        counts = [x.shape[1] // dim for x, _ in parts]
+        weights = [mx.broadcast_to(weight, (n, 1, dim)) for (_, weight), n in zip(parts, counts, strict=True)]
         # Each row is a batch of its own to RoPE, because a batch mixes the positions of several sequences.
-        x = norm(x.reshape(rows, -1, 1, dim), weight, config.norm_eps)
+        x = mx.concatenate([x for x, _ in parts], axis=1).reshape(rows, -1, 1, dim)
+        scale = 1 + mx.concatenate(weights).astype(mx.float32)
+        x = (mx.fast.rms_norm(x.astype(mx.float32), None, config.norm_eps) * scale).astype(x.dtype)
         rotary = min(config.rotary_dim, dim)
         x = mx.fast.rope(x, rotary, traditional=False, base=config.rope_theta, scale=1.0, offset=positions)
-        return x.squeeze(2)
+        return list(mx.split(x.squeeze(2), list(accumulate(counts[:-1])), axis=1))
+
+    def cached(x: mx.array) -> mx.array:
+        return pack(x, kv_bits).swapaxes(0, 1)
 
     q, k, v, *index = projected
-    kv = mx.concatenate([rotated(k, norms[1]), v.reshape(rows, -1, config.head_dim)], axis=1)
-    queries, kv = rotated(q, norms[0]), pack(kv, kv_bits).swapaxes(0, 1)
+    # Index queries go alone, so that they are never computed within the block budget.
+    queries, keys, *index_keys = rotated(
+        (q, norms[0]), (k, norms[1]), *zip(index[1:], norms[3:], strict=True)
+    )
+    kv = cached(mx.concatenate([keys, v.reshape(rows, -1, config.head_dim)], axis=1))
     if not index:
         return Heads(queries, kv, None, None)
-    index_keys = pack(rotated(index[1], norms[3]), kv_bits).swapaxes(0, 1)
-    return Heads(queries, kv, rotated(index[0], norms[2]), index_keys)
+    return Heads(queries, kv, rotated((index[0], norms[2]))[0], cached(index_keys[0]))

@@ -8,6 +8,7 @@ from PIL import Image
 
 from mlx_minimax_m3.chat.events import Finish, Progress
 from mlx_minimax_m3.chat.prompt import Chat, Prompt
+from mlx_minimax_m3.engine import scheduler
 from mlx_minimax_m3.engine.request import Sampling
 from mlx_minimax_m3.engine.scheduler import Engine, Limits
 from mlx_minimax_m3.errors import ContextError, InputError, M3Error
@@ -179,3 +180,21 @@ def test_idle_memory_stays_flat_as_prompts_grow(make_engine):
         engine.step()
         held.append(mx.get_active_memory() + mx.get_cache_memory())
     assert max(held) - held[0] < 100_000
+
+
+def test_chunks_over_dense_attention_shrink_as_the_context_grows(make_engine, monkeypatch):
+    monkeypatch.setattr(scheduler, "_DENSE_PAIRS", 600)
+    engine = make_engine(prefill_step=32)
+    reply = run(engine, request(random_prompt(100), 2))
+    done = [event.done for event in reply.events if isinstance(event, Progress)]
+    assert done[:4] == [0, 32, 50, 61]
+    assert_plain(engine.runner.model, reply)
+
+
+def test_a_failure_of_the_gpu_names_its_remedy(engine, monkeypatch):
+    def fails(*_):
+        raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory (00000008).")
+
+    monkeypatch.setattr(engine.runner, "forward", fails)
+    error = run(engine, request(random_prompt(4))).events[-1]
+    assert isinstance(error, M3Error) and "Insufficient Memory" in str(error) and "--context" in str(error)
