@@ -1,4 +1,4 @@
-"""Dispatches and Python time of one decode step at M3.1-Flash's full size, beside mlx-vlm.
+"""Dispatches, Python time and bytes of one decode step at M3.1-Flash's full size, beside the peers.
 
 The graphs are built and never evaluated, so this needs no weights and no GPU.
 """
@@ -9,30 +9,23 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
-import mlx.nn as nn
 
-from benchmarks.models import REAL_ATTENTION
-from mlx_minimax_m3.config import Config
+from mlx_minimax_m3.bench import contenders
+from mlx_minimax_m3.bench.stand_in import REAL, StandIn, layered
+from mlx_minimax_m3.bench.traffic import cache_bytes, weight_bytes
+from mlx_minimax_m3.checkpoint.memory import MemoryPlan
+from mlx_minimax_m3.checkpoint.recipe import KEEP, Recipe
+from mlx_minimax_m3.checkpoint.releases import RELEASES
+from mlx_minimax_m3.checkpoint.source import DEFAULT_SOURCE
 from mlx_minimax_m3.model.model import Model
 from mlx_minimax_m3.ops import choice
-from mlx_minimax_m3.ops.matrix import Matrix, Quant
-from tests.support.checkpoints import tiny_config
+from mlx_minimax_m3.ops.matrix import Quant
 
-FULL_SIZE = REAL_ATTENTION | {
-    "style": "M3.1",
-    "dense_layers": 3,
-    "num_hidden_layers": 60,
-    "vocab_size": 200_064,
-    "hidden_size": 6144,
-    "dense_intermediate_size": 12288,
-    "intermediate_size": 3072,
-    "shared_intermediate_size": 3072,
-    "num_local_experts": 128,
-    "num_experts_per_tok": 4,
-}
 CONTEXT, ROUNDS = 32_768, 15
 # These share their input's memory and launch nothing.
 VIEWS = {
@@ -48,18 +41,13 @@ VIEWS = {
 }
 
 
-def full_size_model(**overrides: Any) -> Model:
+def full_size(layers: int = REAL.layers) -> StandIn:
+    return StandIn(layered(REAL, 3, layers - 3), mx.bfloat16, Quant(64, 4), 2048)
+
+
+def full_size_model(num_hidden_layers: int = REAL.layers) -> Model:
     """In 4 bits, of unevaluated zeros."""
-    model = Model(Config(Config.from_dict(tiny_config(**FULL_SIZE | overrides)).text, None))
-    model.set_dtype(mx.bfloat16)
-    for name, module in model.named_modules():
-        if isinstance(module, Matrix):
-            module.weight, module.scales, module.biases = mx.quantize(module.weight)
-            object.__setattr__(module, "quant", Quant(64, 4))
-        elif name.endswith("block_sparse_moe"):
-            module.gate.set_dtype(mx.float32)
-            module.e_score_correction_bias = module.e_score_correction_bias.astype(mx.float32)
-    return model
+    return full_size(num_hidden_layers).model()
 
 
 def stepper(model: Model, kv_bits: int | None = None) -> Callable[[mx.array], mx.array]:
@@ -92,7 +80,10 @@ def dispatches(model: Model, kv_bits: int | None = None) -> Counter[str]:
         mx.export_to_dot(dot, x=x, out=step(x))
         return dot.getvalue()
 
-    dot = with_kernels(graph)
+    return count(with_kernels(graph))
+
+
+def count(dot: str) -> Counter[str]:
     labels = dict(re.findall(r'(\d+) \[label ="(\w+)"', dot))
     users = defaultdict(list)
     for source, target in re.findall(r'"?(\w+)"? -> "?(\w+)"?', dot):
@@ -105,42 +96,67 @@ def dispatches(model: Model, kv_bits: int | None = None) -> Counter[str]:
     return Counter(labels[node] for node in reached & labels.keys() if labels[node] not in VIEWS)
 
 
-def peer_stepper() -> Callable[[], Any]:
-    from mlx_vlm.models.minimax_m3_vl.config import TextConfig
-    from mlx_vlm.models.minimax_m3_vl.language import LanguageModel
+def full_size_peer(name: str, layers: int = REAL.layers) -> contenders.Contender:
+    return contenders.PEERS[name](contenders.shaped(name, full_size(layers)))
 
-    model = LanguageModel(TextConfig.from_dict(tiny_config(**FULL_SIZE)["text_config"]))
-    model.set_dtype(mx.bfloat16)
-    nn.quantize(model)
-    cache = model.make_cache()
+
+def peer_stepper(peer: contenders.Contender) -> Callable[[mx.array], mx.array]:
+    """From the next token to its logits, with a long context behind it."""
+    cache, kv = peer.make_cache(), mx.zeros((1, REAL.kv_heads, CONTEXT + 1, REAL.head_dim), mx.bfloat16)
     for layer in cache:
-        layer.update_and_fetch(*[mx.zeros((1, 4, CONTEXT + 1, 128), mx.bfloat16)] * 2)
-        layer.update_index_and_fetch(mx.zeros((1, 1, CONTEXT + 1, 128), mx.bfloat16))
-    return lambda: model(mx.array([[1]]), cache=cache)
+        peer.append(layer, kv, kv, kv[:, :1])
+    return lambda tokens: peer.forward(tokens, cache)
+
+
+def peer_dispatches(name: str, layers: int) -> int:
+    """The CPU spells out the three operations that Metal fuses, so each is replaced by one of the same shape."""
+
+    def fused(x: mx.array, *others: Any, **named: Any) -> mx.array:
+        return mx.depends(mx.erf(x), [a for a in (*others, *named.values()) if isinstance(a, mx.array)])
+
+    with patch.multiple(mx.fast, rms_norm=fused, rope=fused, scaled_dot_product_attention=fused):
+        x, dot = mx.array([[1]]), io.StringIO()
+        mx.export_to_dot(dot, x=x, out=peer_stepper(full_size_peer(name, layers))(x))
+    return count(dot.getvalue()).total()
+
+
+def best(start: Callable[[], Callable[[mx.array], mx.array]]) -> float:
+    """Each step has a new cache. Unevaluated steps would pile up in one, and time the allocator instead."""
+    times = []
+    for _ in range(5):
+        step, token = start(), mx.array([[1]])
+        step(token)
+        began = time.process_time()
+        step(token)
+        times.append(time.process_time() - began)
+    return min(times)
 
 
 def main() -> None:
-    model = full_size_model()
-    step, peer = stepper(model), peer_stepper()
+    model, peers = full_size_model(), {name: full_size_peer(name) for name in contenders.PEERS}
 
-    def ours() -> mx.array:
-        return model.logits(step(model.embed(mx.array([1]))))
+    def ours() -> Callable[[mx.array], mx.array]:
+        step = stepper(model)
+        return lambda tokens: model.logits(step(model.embed(tokens[0])))
 
-    def best(build: Callable[[], Any]) -> float:
-        times = []
-        for _ in range(5):
-            began = time.process_time()
-            build()
-            times.append(time.process_time() - began)
-        return min(times)
+    rounds = [
+        [with_kernels(lambda: best(ours)), *(best(partial(peer_stepper, peer)) for peer in peers.values())]
+        for _ in range(ROUNDS)
+    ]
+    counts = {"ours": [dispatches(full_size_model(layers)).total() for layers in (59, 60)]}
+    counts |= {name: [peer_dispatches(name, layers) for layers in (59, 60)] for name in peers}
+    print(f"One token after {CONTEXT:,}: dispatches | for each expert layer | ms to build")
+    for (name, (fewer, all_)), times in zip(counts.items(), zip(*rounds, strict=True), strict=True):
+        print(name, all_, all_ - fewer, f"{1e3 * min(times):.1f}", sep=" | ")
 
-    rounds = [(with_kernels(lambda: best(ours)), best(peer)) for _ in range(ROUNDS)]
-    kernels, theirs = (1e3 * min(times) for times in zip(*rounds, strict=True))
-    counts = [dispatches(full_size_model(num_hidden_layers=layers)).total() for layers in (59, 60)]
-    print(f"One token after {CONTEXT:,}, 60 layers")
-    print(f"dispatches                 {counts[1]:6}  ({counts[1] - counts[0]} for each expert layer)")
-    print(f"ms to build, with kernels  {kernels:6.1f}")
-    print(f"ms to build, mlx-vlm       {theirs:6.1f}  ({theirs / kernels:.1f}x)")
+    release = RELEASES[DEFAULT_SOURCE].inventory()
+    print("\nGB of weights that a token reads")
+    for recipe in (KEEP, Recipe(4), Recipe(3, 8), Recipe(3, 4)):
+        print(recipe.flags, f"{weight_bytes(recipe.apply(release)) / 1e9:.2f}", sep=" | ")
+    print("\n--kv-bits | KiB of cache for a token of context | GB of it that a token reads at 32k and 128k")
+    for bits in (None, 8, 4):
+        read = (f"{cache_bytes(release, context, bits) / 1e9:.2f}" for context in (CONTEXT, 4 * CONTEXT))
+        print(bits, f"{MemoryPlan.of(release, bits).cache_per_token / 1024:.1f}", *read, sep=" | ")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class Release(NamedTuple):
     """The drafter."""
 
     def inventory(self) -> Inventory:
-        config = self._config()
+        config = self.config()
         shapes, _ = wanted_shapes(Model(config))
         matrices = {name: self._entry(name, shape) for name, shape in shapes.items()}
         return Inventory(config, _BF16, matrices, _OTHER_BYTES)
@@ -38,7 +38,7 @@ class Release(NamedTuple):
             return Entry.of(shape, None, _BF16)
         return Entry.of(shape, self.experts if is_routed(name) else self.linears, _BF16)
 
-    def _config(self) -> Config:
+    def config(self) -> Config:
         text = TextConfig(
             vocab_size=200064,
             hidden_size=6144,

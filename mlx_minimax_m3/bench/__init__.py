@@ -1,0 +1,1 @@
+"""What `m3 bench` measures: this engine and its peers, on a checkpoint or on random weights."""

@@ -1,0 +1,149 @@
+"""Running every engine at every context length."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from textwrap import shorten
+
+import mlx.core as mx
+
+from mlx_minimax_m3.bench import contenders
+from mlx_minimax_m3.bench.contenders import Contender
+from mlx_minimax_m3.bench.stand_in import StandIn
+from mlx_minimax_m3.bench.timing import Times, bandwidth, measure
+from mlx_minimax_m3.bench.traffic import cache_bytes, weight_bytes
+from mlx_minimax_m3.checkpoint.binding import Checkpoint
+from mlx_minimax_m3.checkpoint.inventory import Inventory
+from mlx_minimax_m3.checkpoint.load import outline_model
+from mlx_minimax_m3.checkpoint.machine import Machine
+from mlx_minimax_m3.checkpoint.memory import PREFILL_STEP, MemoryPlan
+from mlx_minimax_m3.engine.device import hold_memory
+from mlx_minimax_m3.engine.loading import open_engine
+from mlx_minimax_m3.engine.options import Options
+from mlx_minimax_m3.errors import CapacityError, InputError
+from mlx_minimax_m3.ops.choice import prepare_kernels
+from mlx_minimax_m3.ops.verdicts import chip
+
+OURS = "mlx-minimax-m3"
+CONTEXTS = (128, 1024, 4096, 8192, 32768)
+Notify = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Row:
+    engine: str
+    context: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    share_of_ceiling: float
+    cache_bytes: int
+    working_bytes: int
+
+
+@dataclass
+class Report:
+    chip: str
+    bandwidth_bytes_per_second: float
+    versions: dict[str, str]
+    model: str
+    weight_bytes_per_token: int
+    extrapolated: int
+    """What the measured times and the cache were multiplied by to stand for the real model. 1 is not at all."""
+    kernels: list[str]
+    rows: list[Row] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+class Bench:
+    def __init__(
+        self, source: Path | StandIn, contexts: Sequence[int], options: Options, rounds: int, notify: Notify
+    ) -> None:
+        self._source, self._options, self._rounds, self._notify = source, options, rounds, notify
+        if isinstance(source, Path):
+            checkpoint = Checkpoint.open(source)
+            checkpoint.require_loadable()
+            self._inventory, self._outline = Inventory.of(checkpoint), outline_model(checkpoint)
+            self._label, self._share, chunk = str(source), 1, PREFILL_STEP
+        else:
+            self._inventory, self._outline = source.inventory(), source.model()
+            self._label, self._share, chunk = source.label, source.share, source.chunk
+        self._chunk = options.prefill_step or chunk
+        self._fits = 0
+        """The context that our engine has room for, once it is loaded."""
+        self._text = self._inventory.config.text
+        if max(contexts, default=0) > self._text.context:
+            raise InputError(
+                f"This model's window is {self._text.context:,} tokens, less than {max(contexts):,}."
+            )
+        self._contexts = sorted(contexts) or [size for size in CONTEXTS if size <= self._text.context]
+
+    def run(self, peers: bool) -> Report:
+        """Engines take turns, so that only one model is in memory."""
+        options, text = self._options, self._text
+        others = contenders.installed_peers() if peers else []
+        report = Report(
+            chip(),
+            bandwidth(),
+            {name: version(name) for name in (OURS, "mlx", *others)},
+            self._label,
+            weight_bytes(self._inventory) * self._share,
+            self._share,
+            prepare_kernels(text, self._outline.dtype, self._outline.layers, options.kv_bits, self._notify),
+        )
+        machine, plan = Machine.current(), self._plan(options.kv_bits)
+        self._time(report, OURS, self._ours, options.kv_bits)
+        for name in others:
+            if plan.peak(self._contexts[0]) > machine.usable:
+                report.skipped.append(f"{name}: it would load the whole model, which does not fit.")
+                continue
+            try:
+                self._time(report, name, partial(contenders.peer, name, self._source), None)
+            except Exception as error:  # a peer may not know the format, or may run out of memory
+                report.skipped.append(f"{name}: {shorten(str(error) or repr(error), 200)}")
+        return report
+
+    def _plan(self, kv_bits: int | None) -> MemoryPlan:
+        plan = MemoryPlan.of(self._inventory, kv_bits, self._chunk)
+        if isinstance(self._source, Path):
+            return plan
+        shared = plan.routed // sum(self._text.expert_layers)
+        return replace(plan, routed=shared)
+
+    def _ours(self) -> Contender:
+        if isinstance(self._source, Path):
+            engine = open_engine(self._source, self._options, notify=self._notify)
+            self._fits = engine.context
+            return contenders.ours(engine.runner.model, self._options.kv_bits)
+        machine, plan = Machine.current(), self._plan(self._options.kv_bits)
+        try:
+            self._fits = plan.require(machine)
+        except CapacityError as error:
+            raise CapacityError(
+                "This machine has too little memory for that size; try --size wide."
+            ) from error
+        hold_memory(machine.usable, plan.working(self._contexts[-1]))
+        model = self._source.model()
+        self._source.randomise(model)
+        return contenders.ours(model, self._options.kv_bits)
+
+    def _time(self, report: Report, name: str, load: Callable[[], Contender], kv_bits: int | None) -> None:
+        gc.collect()
+        mx.clear_cache()
+        engine = load()
+        fits = self._fits if name == OURS else self._plan(None).usable_context(Machine.current().usable)
+        timed = partial(measure, engine, self._text, self._outline.dtype, chunk=self._chunk)
+        timed(min(fits, 8))  # compiles what every length needs
+        for context in self._contexts:
+            if context > fits:
+                report.skipped.append(f"{name}: only {fits:,} tokens fit in memory.")
+                break
+            self._notify(f"{name} at {context:,} tokens")
+            runs = [timed(context) for _ in range(self._rounds)]
+            best = Times(*map(min, zip(*runs, strict=True)))
+            read = weight_bytes(self._inventory) + cache_bytes(self._inventory, context, kv_bits)
+            speeds = 1 / (best.prefill * self._share), 1 / (best.decode * self._share)
+            ceiling = read / best.decode / report.bandwidth_bytes_per_second
+            report.rows.append(Row(name, context, *speeds, ceiling, best.cache * self._share, best.working))
