@@ -22,11 +22,14 @@ PREFILL_STEP = 2048
 MIN_CONTEXT = 1024
 """A model that leaves room for fewer tokens than this does not fit."""
 # A prompt's chunk reads nearly every expert that the pool lacks, whatever its size, so larger ones pay.
-_STREAMED_STEPS = (16384, 8192, 4096)
+# Past these, the dense layers' command buffer could run into the five seconds after which macOS ends one.
+_STREAMED_STEPS = (8192, 4096)
 # The conversation that the default pool leaves room for.
 _STREAMED_CONTEXT = 32768
 # Scores that one tile of attention or selection holds, as in ops/attention.py.
 _CPU_TILE, _GPU_TILE = 1 << 21, 1 << 24
+# A Metal command buffer frees no temporary until it ends, so it holds about this many times what a CPU does.
+_GPU_HOLDS = 3
 
 
 @dataclass(frozen=True)
@@ -83,12 +86,14 @@ class MemoryPlan:
         keys = min(context, config.sparse.budget) if all(config.sparse_layers) else context
         per_query = max(config.heads * keys, config.sparse.index_heads * context)
         # A tile's scores are FP32, and are held masked and as weights too.
-        scores = 3 * 4 * min(_CPU_TILE if mx.default_device() == mx.cpu else _GPU_TILE, rows * per_query)
+        tile, holds = (_CPU_TILE, 1) if mx.default_device() == mx.cpu else (_GPU_TILE, _GPU_HOLDS)
+        scores = 3 * 4 * min(tile, rows * per_query)
         # MLX frees the heads and the residual stream only as the operations after them finish.
         carried = 4 * ((config.heads + config.kv_heads) * config.head_dim + config.hidden_size)
         # One layer at a time holds both its old buffers and its grown ones.
         growth = context * max(map(self._layer_cache, config.sparse_layers))
-        return max(mlp, scores) + rows * carried * self.itemsize + 4 * config.vocab_size + growth
+        temporaries = max(holds * mlp, scores) + holds * rows * carried * self.itemsize
+        return temporaries + 4 * config.vocab_size + growth
 
     def peak(self, context: int) -> int:
         return self.weights + self.cache(context) + self.working(context)

@@ -119,6 +119,7 @@ class Slots:
         self._memory = [
             [{part: data[slot] for part, data in matrix.items()} for matrix in rows] for slot in range(count)
         ]
+        self._views: dict[int, Glu] = {}
         self._held: dict[int, Expert] = {}
         """By slot, the least recently used first."""
         self._loads: deque[_Load] = deque()
@@ -156,6 +157,12 @@ class Slots:
                 spare.append(used[0])
             used = slot, hit
 
+    def view(self, slot: int) -> Glu:
+        """One slot as stacks of one, on the same memory."""
+        if slot not in self._views:
+            self._views[slot] = Glu(*(_sliced(stack, slot) for stack in self.glu))
+        return self._views[slot]
+
     def launch(self, result: mx.array) -> mx.array:
         """Start on something that reads the slots, then wait for what was started before it."""
         self._running.append(result)
@@ -192,3 +199,9 @@ class Slots:
             source.finish(expert.number, memory, data)
         self._loads.popleft()
         return expert, slot
+
+
+def _sliced(stack: Matrix, slot: int) -> Matrix:
+    return Matrix(
+        quant=stack.quant, **{part: whole[slot : slot + 1] for part, whole in parts_of(stack).items()}
+    )

@@ -1,5 +1,6 @@
 """Routed experts that are read from the checkpoint's own files as the router asks for them."""
 
+import copy
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -7,7 +8,6 @@ import numpy as np
 
 from mlx_minimax_m3.checkpoint.binding import Binding
 from mlx_minimax_m3.checkpoint.slots import Disk, Expert, Shelf, Slots
-from mlx_minimax_m3.checkpoint.stored import parts_of
 from mlx_minimax_m3.config import TextConfig
 from mlx_minimax_m3.model.model import Model
 from mlx_minimax_m3.model.text import Mlp, Moe
@@ -69,7 +69,9 @@ class StreamedExperts(Mlp):
 
     def _output(self, x: mx.array, number: int, slot: int) -> mx.array:
         only = mx.array(0, mx.uint32)
-        gate, up, down = (_one(*pair, slot, number) for pair in zip(self.slots.glu, self.glu, strict=True))
+        gate, up, down = (
+            _adapted(*pair, number) for pair in zip(self.slots.view(slot), self.glu, strict=True)
+        )
         return down.gather(swiglu(gate.gather(x, only), up.gather(x, only), self.activation), only)
 
     def _wanted(self, chosen: np.ndarray) -> list[Expert]:
@@ -134,10 +136,11 @@ def _nothing(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     return mx.broadcast_to(mx.array(0, dtype), shape)
 
 
-def _one(slots: Matrix, own: Matrix, slot: int, number: int) -> Matrix:
-    """A stack of one expert: a view of its slot, and its part of the adapter."""
-    matrix = Matrix(quant=slots.quant, **{part: a[slot : slot + 1] for part, a in parts_of(slots).items()})
-    if own.lora_scale and own.lora_a is not None and own.lora_b is not None:
-        matrix.lora_a, matrix.lora_b = own.lora_a[number : number + 1], own.lora_b[number : number + 1]
-        matrix.lora_scale = own.lora_scale
-    return matrix
+def _adapted(one: Matrix, own: Matrix, number: int) -> Matrix:
+    """A stack of one expert, with that expert's part of any adapter."""
+    if not own.lora_scale or own.lora_a is None or own.lora_b is None:
+        return one
+    one = copy.copy(one)
+    one.lora_a, one.lora_b = own.lora_a[number : number + 1], own.lora_b[number : number + 1]
+    one.lora_scale = own.lora_scale
+    return one

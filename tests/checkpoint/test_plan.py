@@ -128,9 +128,12 @@ def test_a_mac_is_told_how_to_raise_its_limit(flash):
 
 
 @pytest.mark.parametrize(
-    ("memory", "context", "chunk"), [(32, 8192, 4096), (64, 32768, 16384), (192, 65536, 16384)]
+    ("memory", "context", "chunk"), [(32, 8192, 2048), (64, 32768, 8192), (256, 65536, 8192)]
 )
-def test_the_release_streams_from_32_gb_with_room_for_a_conversation(flash, memory, context, chunk):
+def test_the_release_streams_from_32_gb_with_room_for_a_conversation(
+    flash, monkeypatch, memory, context, chunk
+):
+    monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
     machine = Machine.mac(memory * GIB)
     plan = MemoryPlan.of(flash).fitted(machine.usable, None, None, None)
     assert plan.require(machine) >= context and plan.prefill_step == chunk

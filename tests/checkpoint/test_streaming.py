@@ -38,11 +38,12 @@ def logits(model, lengths=(40, 1, 1, 3, 1)):
     return np.array(mx.concatenate(steps).astype(mx.float32))
 
 
-def mix(model, experts, layer=1):
+def mix(model, experts, layer=1, after=None):
     """One layer's experts, on rows whose routing is given."""
     block = model.layers[layer].block_sparse_moe
     x = mx.random.normal((len(experts), 64), key=mx.random.key(0))
     weights = mx.random.uniform(shape=np.shape(experts), key=mx.random.key(1))
+    x = x if after is None else mx.depends(x, after)
     return block.switch_mlp.mix(x, mx.array(experts, mx.uint32), weights, block.shared_experts.glu)
 
 
@@ -121,6 +122,19 @@ def test_any_routing_gives_the_same_bits_whatever_is_held_and_reads_no_expert_tw
     for found, same, expected in results:
         assert mx.array_equal(found, same)
         assert_close(found, expected)
+
+
+@pytest.mark.parametrize("experts", [[[0, 1]], [[0, 1], [2, 3], [4, 5]]])
+def test_a_slot_is_not_overwritten_while_the_device_has_yet_to_read_it(many, whole, experts):
+    model, busy = streamed(many), mx.random.normal((1 << 20,)).sum()
+    pool = model.layers[1].block_sparse_moe.switch_mlp.slots
+    found = mix(model, experts, after=busy)
+    # Queued behind slow work, as a step is that the scheduler has launched.
+    expected = np.array(pool.glu.up.weight)
+    late = pool.launch(mx.depends(pool.glu.up.weight, mx.random.normal((1 << 20,)).sum()) * 1)
+    mix(model, [[8, 9]], layer=2)
+    assert_close(found, mix(whole, experts))
+    np.testing.assert_array_equal(late, expected)
 
 
 def misses_of(model, experts):

@@ -118,8 +118,10 @@ def test_a_mac_that_could_hold_the_model_is_told_how(large):
     assert "wired_limit_mb=100" in notices[0]
 
 
-def test_a_pool_that_holds_everything_is_the_resident_model(make_engine):
-    assert not make_engine(expert_cache=1 << 30).runner.stats()
+def test_a_pool_that_holds_everything_is_the_resident_model(folder):
+    notices = []
+    assert not open_engine(folder, Options(expert_cache=1 << 30), notify=notices.append).runner.stats()
+    assert notices == ["The experts take only 768 KiB, so all of them stay in memory."]
 
 
 def test_a_prompt_keeps_its_whole_chunk_while_another_request_writes(make_engine):
