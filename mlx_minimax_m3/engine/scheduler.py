@@ -105,6 +105,7 @@ class Engine(Backend):
             "requests_waiting": len(self._waiting),
             "prefix_cache_tokens": sum(slot.length for slot in list(self.prefixes.kept)),
             "memory_bytes": mx.get_active_memory(),
+            **self.runner.stats(),
         }
 
     def close(self) -> None:

@@ -50,6 +50,9 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal(400, str(error))
         case CapacityError():
             return Refusal(503, str(error))
+        case M3Error():
+            log.error("A request failed: %s", error)
+            return Refusal(500, str(error))
         case HTTPException():
             return Refusal(error.status_code, f"{error.detail}.")
         case ValidationError():
