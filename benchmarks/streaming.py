@@ -1,7 +1,7 @@
 """Streamed experts beside mlx-vlm's offload, under a memory cap of a quarter of the model, from a cold disk.
 
 For Linux. The cap is a control group inside this process's own, which also bounds the page cache; where none
-can be made it is RLIMIT_DATA, which does not. It needs 10 GB of disk for a few minutes.
+can be made it is RLIMIT_DATA, which does not. It needs 7 GB of disk and 10 GB of memory.
 """
 
 import argparse
@@ -12,8 +12,7 @@ import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -30,7 +29,9 @@ from tests.support.checkpoints import _random, tensor_shapes, tiny_config
 from tests.support.formats import write_folder
 
 MIB = 1 << 20
-CAP, POOL, PROMPT, REPLY = 768 * MIB, 192 * MIB, 256, 32
+CAP, PROMPT, REPLY = 768 * MIB, 256, 32
+# MiB of pool that give both the same peak. mlx-vlm holds a whole layer for a prompt, and is killed at 384.
+POOLS = (560, 320)
 # FP32, because MLX's quantised products are so slow on a CPU that reads would not dominate.
 SHAPE = {"hidden_size": 1024, "intermediate_size": 256, "num_local_experts": 128, "num_experts_per_tok": 4}
 SHAPE |= {"num_hidden_layers": 8, "dense_layers": 0, "sparse_block_size": 128, "sparse_topk_blocks": 16}
@@ -63,74 +64,74 @@ def evict(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def disk_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
+class Ours:
+    def __init__(self, scratch, pool):
+        if pool and pool < CAP:  # the usual allowance for the process is sized for the real tokenizer
+            os.environ["M3_MEMORY"] = f"{CAP // MIB}MB"
+        options = Options(expert_cache=pool, context=PROMPT + REPLY, prefill_step=PROMPT)
+        runner = open_engine(scratch / "ours", options, notify=lambda _: None).runner
+        self.make_cache, self.forward, self._stats = runner.make_cache, runner.model, runner.stats
+
+    def counts(self):
+        return [self._stats().get(name, 0) for name in ("expert_hits", "expert_misses")]
 
 
-def timed(forward, counts):
-    """The same tokens go through every engine: a prompt in one chunk, then one at a time."""
-    began, cpu = time.perf_counter(), time.process_time()
-    mx.eval(forward(mx.array(TOKENS[:, :PROMPT])))
-    read, (hits, misses), middle = disk_bytes(), counts(), time.perf_counter()
-    for position in range(PROMPT, PROMPT + REPLY):
-        logits = np.array(forward(mx.array(TOKENS[:, position : position + 1])))
-    seconds, (hits, misses) = time.perf_counter() - middle, np.subtract(counts(), (hits, misses))
-    return {
-        "prefill tok/s": PROMPT / (middle - began),
-        "decode tok/s": REPLY / seconds,
-        "MiB from disk a token": (disk_bytes() - read) / REPLY / MIB,
-        "hit %": 100 * hits / (hits + misses) if misses else 100,
-        "CPU seconds": time.process_time() - cpu,
-        "MLX peak MiB": mx.get_peak_memory() / MIB,
-        "logits": logits,
-    }
+class MlxVlm:
+    def __init__(self, scratch, pool):
+        from mlx_vlm.utils import load_model
+
+        self._model = load_model(scratch / "mlx-vlm", expert_cache_gb=pool / 1e9)
+        self.make_cache = self._model.language_model.make_cache
+        mx.eval(self.forward(mx.array([[0]]), self.make_cache()))  # it compiles on first use
+
+    def forward(self, tokens, cache):
+        return self._model.language_model(tokens, cache=cache).logits
+
+    def counts(self):
+        return [self._model.moe_offload_store.stats()[name] for name in ("hits", "misses")]
 
 
-def ours(scratch, pool, rounds=1):
-    options = Options(expert_cache=pool, context=PROMPT + REPLY, prefill_step=PROMPT)
-    runner = open_engine(scratch / "ours", options, notify=lambda _: None).runner
-
-    def once():
-        cache = runner.make_cache()
-        return timed(
-            lambda tokens: runner.model(tokens, cache),
-            lambda: [runner.stats().get(name, 0) for name in ("expert_hits", "expert_misses")],
-        )
-
-    return [once() for _ in range(rounds)][-1]
+# Each engine has a process of its own, in which these two run.
+held = {}
 
 
-def mlx_vlm(scratch, pool):
-    from mlx_vlm.utils import load_model
+def load(kind, *arguments):
+    held["engine"] = kind(*arguments)
 
-    model = load_model(scratch / "mlx-vlm", expert_cache_gb=pool / 1e9)
-    language, store = model.language_model, model.moe_offload_store
-    mx.eval(language(mx.array([[0]]), cache=language.make_cache()).logits)  # it compiles on first use
-    evict(scratch)
-    cache = language.make_cache()
-    return timed(
-        lambda tokens: language(tokens, cache=cache).logits,
-        lambda: [store.stats()[name] for name in ("hits", "misses")],
-    )
+
+def step(start, end):
+    """The seconds, CPU seconds, bytes from disk, hits and misses of one pass; its logits; MLX's peak."""
+    engine = held["engine"]
+    if not start:
+        held["cache"] = engine.make_cache()
+
+    def meters():
+        read = resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
+        return np.array([time.perf_counter(), time.process_time(), read, *engine.counts()])
+
+    before = meters()
+    logits = np.array(engine.forward(mx.array(TOKENS[:, start:end]), held["cache"]))[0, -1]
+    return meters() - before, logits, mx.get_peak_memory()
 
 
 def disk_speed(scratch):
-    """MiB a second when the same threads only read."""
-    path, piece = max((scratch / "ours").glob("*.safetensors"), key=os.path.getsize), 4 * MIB
-    offsets, into = range(0, path.stat().st_size - piece, piece), np.empty(piece, np.uint8)
+    """Bytes a second when the same threads only read."""
+    into = np.empty(piece := 4 * MIB, np.uint8)
+    files = sorted((scratch / "ours").glob("*.safetensors"))[::2]
+    places = [(file, offset) for file in files for offset in range(0, file.stat().st_size - piece, piece)]
     began = time.perf_counter()
     with ThreadPoolExecutor(READERS) as threads:
-        list(threads.map(lambda offset: read_range(path, offset, into), offsets))
-    return len(offsets) * piece / MIB / (time.perf_counter() - began)
+        list(threads.map(lambda place: read_range(*place, into), places))
+    return len(places) * piece / (time.perf_counter() - began)
 
 
 @contextmanager
-def control_group(cap):
+def control_group(name, cap):
     """Yields a new group's folder, or None."""
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     own = {line.split(":")[1]: line.split(":")[2] for line in lines}
     kind, limit = ("memory", "memory.limit_in_bytes") if "memory" in own else ("", "memory.max")
-    group = Path(f"/sys/fs/cgroup/{kind}{own[kind]}") / f"m3-streaming-{os.getpid()}"
+    group = Path(f"/sys/fs/cgroup/{kind}{own[kind]}") / f"m3-{name}-{os.getpid()}"
     try:
         group.mkdir()
         (group / limit).write_text(str(cap))
@@ -151,54 +152,81 @@ def enter(group, cap):
         resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 
 
-def apart(function, *arguments, group=None, cap=None):
-    """Run in a fresh process. None if it is killed for its memory."""
-    process = ProcessPoolExecutor(1, get_context("spawn"), enter, (group, cap))
-    with process, suppress(BrokenProcessPool):
-        return process.submit(function, *arguments).result()
+@contextmanager
+def process(name, cap=None):
+    """Yields a way to call functions in a fresh process."""
+    with (
+        control_group(name, cap) if cap else nullcontext() as group,
+        ProcessPoolExecutor(1, get_context("spawn"), enter, (group, cap)) as executor,
+    ):
+        if cap and not group:
+            print(f"No control group can be made, so the page cache is outside the cap of {name}.")
+        yield lambda *call: executor.submit(*call).result()
+
+
+def side_by_side(scratch, engines, rounds, cap=None):
+    """The same tokens go through every engine, and they take turns at every pass."""
+    spans = [(0, PROMPT), *((start, start + 1) for start in range(PROMPT, PROMPT + REPLY))]
+    runs = {name: [] for name in engines}
+    with ExitStack() as stack:
+        calls = {name: stack.enter_context(process(name, cap)) for name in engines}
+        for name, (kind, pool) in engines.items():
+            calls[name](load, kind, scratch, pool)
+        for _ in range(rounds):
+            evict(scratch)
+            passes = [[call(step, *span) for call in calls.values()] for span in spans]
+            for name, own in zip(engines, zip(*passes, strict=True), strict=True):
+                runs[name].append(summary(*map(np.array, zip(*own, strict=True))))
+    return runs
+
+
+def summary(meters, logits, peaks):
+    seconds, cpu, read, hits, misses = meters[1:].sum(axis=0)
+    return {
+        "prefill tok/s": PROMPT / meters[0, 0],
+        "decode tok/s": REPLY / seconds,
+        "CPU ms a token": 1000 * cpu / REPLY,
+        "MiB from disk a token": read / REPLY / MIB,
+        "hit %": 100 * hits / (hits + misses) if misses else 100,
+        "MLX peak MiB": peaks.max() / MIB,
+        "logits": logits,
+    }
 
 
 def show(results, expected):
     columns = [key for key in expected if key != "logits"]
     print("engine", *columns, "largest logit error", sep=" | ")
     for name, runs in results.items():
-        if not all(runs):
-            print(name, "killed at the cap", sep=" | ")
-            continue
         figures = (f"{median(run[key] for run in runs):.1f}" for key in columns)
         error = max(np.abs(run["logits"] - expected["logits"]).max() for run in runs)
         print(name, *figures, f"{error:.0e}", sep=" | ")
 
 
-def measure(scratch, rounds):
+def measure(scratch, rounds, ours, theirs):
     plan = MemoryPlan.of(Checkpoint.open(scratch / "ours"), prefill_step=PROMPT)
-    peak = plan.fitted(CAP, PROMPT + REPLY, POOL, PROMPT).peak(PROMPT + REPLY)
-    print(
-        f"Weights {plan.weights / MIB:.0f} MiB, pool {POOL / MIB:.0f} MiB, planned peak {peak / MIB:.1f} MiB."
-    )
-    results = {"ours": [], "mlx-vlm": []}
-    with control_group(CAP) as group:
-        evict(scratch)
-        speed = apart(disk_speed, scratch, group=group, cap=CAP)
-        print(f"Cap {CAP / MIB:.0f} MiB, by {'cgroup' if group else 'RLIMIT_DATA'}. Disk {speed:.0f} MiB/s.")
-        for _ in range(rounds):
-            for name, engine in (("ours", ours), ("mlx-vlm", mlx_vlm)):
-                evict(scratch)
-                results[name].append(apart(engine, scratch, POOL, group=group, cap=CAP))
-    # One byte less than everything takes the streamed path, where the second round finds all that it needs.
-    warm = {"resident": None, "pool of everything": plan.routed, "pool of all but one": plan.routed - 1}
-    results |= {f"{name}, no cap": [apart(ours, scratch, pool, 2)] for name, pool in warm.items()}
-    show(results, results["resident, no cap"][0])
+    peak = plan.fitted(CAP, PROMPT + REPLY, ours, PROMPT).peak(PROMPT + REPLY)
+    sizes = {"weights": plan.weights, "cap": CAP, "planned peak": peak}
+    evict(scratch)
+    with process("disk", CAP) as call:
+        sizes["read from the disk in a second"] = call(disk_speed, scratch)
+    print("MiB:", ", ".join(f"{name} {size / MIB:.1f}" for name, size in sizes.items()))
+    capped = side_by_side(scratch, {"ours": (Ours, ours), "mlx-vlm": (MlxVlm, theirs)}, rounds, CAP)
+    # A byte less than everything takes the streamed path, and its second round finds all that it needs.
+    pools = {"resident": None, "pool of all": plan.routed, "pool of all but one": plan.routed - 1}
+    free = side_by_side(scratch, {name: (Ours, pool) for name, pool in pools.items()}, 2)
+    show(capped | {f"{name}, no cap": runs[1:] for name, runs in free.items()}, free["resident"][0])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scratch", default="/var/tmp", help="a folder on the disk to measure")
+    parser.add_argument("--pools", type=int, nargs=2, default=POOLS, help="ours and mlx-vlm's, in MiB")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-        apart(build, Path(scratch))
-        measure(Path(scratch), args.rounds)
+        with process("build") as call:
+            call(build, Path(scratch))
+        measure(Path(scratch), args.rounds, *(pool * MIB for pool in args.pools))
 
 
 if __name__ == "__main__":
