@@ -19,6 +19,7 @@ from mlx_minimax_m3.checkpoint.survey import Survey
 from mlx_minimax_m3.cli.display import notify, printable, progress
 from mlx_minimax_m3.cli.options import SIZE
 from mlx_minimax_m3.cli.plan import COARSE_ADVICE, context_text, needs_raising, raising_advice
+from mlx_minimax_m3.engine.device import size_command_buffers
 from mlx_minimax_m3.errors import InputError
 
 LARGE_DOWNLOAD = 10_000_000_000
@@ -73,6 +74,7 @@ def convert(
     """
     if memory is not None and (bits or trunk_bits or group_size):
         raise click.UsageError("--memory chooses the widths, so give either it or them.")
+    size_command_buffers()
     origin = open_origin(source)
     if memory is None:
         machine = Machine.current()
@@ -87,6 +89,8 @@ def convert(
         notify(f"{folder} already holds this conversion.")
     else:
         _show_plan(conversion, recipe, machine)
+        if widened := conversion.widened:
+            notify(f"  adapter   widens {len(widened)} quantised matrices, whose rounding would erase it")
         if calibrator:
             notify(f"  sample    {calibrator.describe(conversion)}")
             calibrator.require_memory(conversion, Machine.current())

@@ -1,24 +1,28 @@
 """`m3 plan`."""
 
 import shlex
-from collections.abc import Sequence
+from typing import Any
 
 import click
 
 from mlx_minimax_m3.checkpoint.machine import Machine
 from mlx_minimax_m3.checkpoint.memory import MemoryPlan
 from mlx_minimax_m3.checkpoint.recipe import KEEP, Recipe, candidates, choose_resident, choose_streamed
-from mlx_minimax_m3.checkpoint.sharding import divisions, layer_counts
+from mlx_minimax_m3.checkpoint.sharding import divisions, layer_counts, tensor_share
 from mlx_minimax_m3.checkpoint.sizes import format_disk, format_size
 from mlx_minimax_m3.checkpoint.source import DEFAULT_SOURCE
 from mlx_minimax_m3.checkpoint.survey import Choice, Survey, smallest_mac
-from mlx_minimax_m3.cli.display import notify, printable
+from mlx_minimax_m3.cli.display import aligned, notify, printable
 from mlx_minimax_m3.cli.options import SIZE
+from mlx_minimax_m3.cli.train_options import lora_options
+from mlx_minimax_m3.train.memory import Load, TrainingPlan
+from mlx_minimax_m3.train.settings import Settings
 
 COARSE_ADVICE = "Plain rounding below 4 bits costs much accuracy; `m3 convert --calibrate FILE` loses less."
+_ROW_LENGTHS = (2048, 8192, 32768)
 
 
-@click.command()
+@click.command(params=lora_options())
 @click.argument("source", default=DEFAULT_SOURCE)
 @click.option(
     "--memory",
@@ -28,7 +32,10 @@ COARSE_ADVICE = "Plain rounding below 4 bits costs much accuracy; `m3 convert --
 )
 @click.option("--macs", type=click.IntRange(1, 16), metavar="N", help="Plan for this many equal Macs.")
 @click.option("--kv-bits", type=click.Choice([4, 8]), help="Plan for a cache of this width.")
-def plan(source: str, memory: tuple[int, ...], macs: int | None, kv_bits: int | None) -> None:
+@click.option("--train", is_flag=True, help="Plan for `m3 train` with the --lora options.")
+def plan(
+    source: str, memory: tuple[int, ...], macs: int | None, kv_bits: int | None, train: bool, **lora: Any
+) -> None:
     """Show which conversions of SOURCE fit a Mac, before any download.
 
     SOURCE is a folder or a hub id, by default MiniMaxAI/MiniMax-M3.1-Flash. Only its headers are read.
@@ -38,6 +45,9 @@ def plan(source: str, memory: tuple[int, ...], macs: int | None, kv_bits: int | 
         raise click.UsageError(f"--macs is {macs}, but --memory is given {len(memory)} times.")
     others = others or [machine] * ((macs or 1) - 1)
     survey = Survey.read(source, notify)
+    if train or Settings(**lora) != Settings():
+        click.echo(printable("\n".join(_training(source, survey, [machine, *others], Settings(**lora)))))
+        return
     if others:
         click.echo(printable("\n".join(_several(source, survey, [machine, *others], kv_bits))))
         return
@@ -49,7 +59,10 @@ def plan(source: str, memory: tuple[int, ...], macs: int | None, kv_bits: int | 
     if any(needs_raising(choice.plan, machine) for choice in choices):
         lines += [f"* {raising_advice(machine)}", ""]
     lines += _advice(source, survey, machine, kv_bits)
-    lines += ["", "For several Macs, add --macs N, or give --memory once for each."]
+    lines += [
+        "",
+        "For several Macs, add --macs N, or give --memory once for each. For fine-tuning, add --train.",
+    ]
     click.echo(printable("\n".join(lines)))
 
 
@@ -87,12 +100,7 @@ def _table(survey: Survey, choices: list[Choice], machine: Machine) -> list[str]
                 format_size(mac) if mac else "-",
             )
         )
-    return _aligned(rows)
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    return aligned(rows)
 
 
 def _several(source: str, survey: Survey, machines: list[Machine], kv_bits: int | None) -> list[str]:
@@ -117,11 +125,45 @@ def _several(source: str, survey: Survey, machines: list[Machine], kv_bits: int 
     return [
         f"{source} on {len(machines)} machines with {sizes}.",
         "",
-        *_aligned(rows),
+        *aligned(rows),
         "",
         *(f"* With {format_size(machine.total)}: {raising_advice(machine)}" for machine in limited),
         "Convert once, copy the folder to the same path on each Mac, and start all of them with:",
         "  mlx.launch --hostfile hosts.json -- $(which m3) chat --model FOLDER --parallel MODE",
+    ]
+
+
+def _training(source: str, survey: Survey, machines: list[Machine], settings: Settings) -> list[str]:
+    """On several machines, for tensor parallelism: a data-parallel rank needs what one machine does."""
+    count = len(machines)
+    rows = [
+        ("choice", "weights", "adapter", *(f"{tokens:,} tokens" for tokens in _ROW_LENGTHS), "longest row")
+    ]
+    limited: dict[Machine, None] = {}
+    for recipe in candidates(survey.inventory):
+        whole = recipe.apply(survey.inventory)
+        shares = [
+            tensor_share(whole, rank, count, inputs=True) if count > 1 else None for rank in range(count)
+        ]
+        plans = [TrainingPlan.of(whole, settings, share) for share in shares]
+        ranks = list(zip(plans, machines, strict=True))
+        usual = min(plan.longest(machine.usable) for plan, machine in ranks)
+        tokens = usual or min(plan.longest(machine.raised) for plan, machine in ranks)
+        limited |= dict.fromkeys(machines if tokens > usual else [])
+        sizes = [max(plan.base.weights for plan in plans), plans[0].state]
+        sizes += [max(plan.peak(Load(length, length)) for plan in plans) for length in _ROW_LENGTHS]
+        longest = f"{tokens:,} tokens{'*' * (tokens > usual)}" if tokens else "does not fit"
+        rows.append(("as it is" if recipe == KEEP else recipe.flags, *map(format_size, sizes), longest))
+    totals = ", ".join(format_size(machine.total) for machine in machines)
+    where = f"{count} machines with {totals}, tensor-parallel" if count > 1 else f"a machine with {totals}"
+    return [
+        f"Training rank {settings.lora_rank} on {', '.join(settings.lora_targets)} of {source}, on {where}.",
+        "",
+        *aligned(rows),
+        "",
+        *(f"* With {format_size(machine.total)}: {raising_advice(machine)}" for machine in limited),
+        "The columns of tokens give a machine's peak memory for a row of that length.",
+        "In GRPO, a row is a prompt and the replies that share a pass with it.",
     ]
 
 

@@ -56,7 +56,7 @@ def _read_config(ctx: click.Context, own: click.Parameter, path: Path | None) ->
         value = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         if name in _INPUTS and (name != "model" or (path.parent / value).exists()):
             value = str(path.parent / Path(value).expanduser())
-        ctx.default_map[name] = value
+        ctx.default_map[name] = Path(value).expanduser() if name == "output" else value
 
 
 _config = click.option(

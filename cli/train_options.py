@@ -35,7 +35,7 @@ def _option(owner: type, flags: str, kind: Any, text: str) -> click.Option:
     default = {"default": getattr(owner, name)} if hasattr(owner, name) else {"required": True}
     return click.Option(
         [*flags.split(), name], type=kind, metavar=metavar, help=text, show_default=True, **default
-    )  # type: ignore[arg-type]
+    )
 
 
 def lora_options() -> list[click.Parameter]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -24,6 +25,7 @@ MERGED = "merged_adapters"
 """The key of config.json that lists the adapters which conversions have merged into the weights."""
 SIGNATURE = "language_model.model.norm.weight"
 """What tells one base from another. No quantisation changes it, so an adapter suits every width."""
+_LAYER = re.compile(r"language_model\.model\.layers\.\d+\.")
 
 Shape = tuple[int, ...]
 
@@ -123,13 +125,15 @@ def describe_base(checkpoint: Checkpoint) -> Json:
 
 
 def write_adapter(folder: Path, tensors: dict[str, mx.array], scale: float, base: Json) -> None:
-    """`tensors` are factors in the last layers, by path. Each file is replaced in one step."""
-    layers, keys = zip(*(path.rpartition(".")[0].split(".", 4)[3:] for path in tensors), strict=True)
+    """`tensors` are factors by path, with no gap in their layers up to the last. Each file is replaced in one step."""
+    # mlx-lm names a layer's modules from the layer, and any other from the root.
+    layers = {match[0] for path in tensors if (match := _LAYER.match(path))}
+    keys = {_LAYER.sub("", path.rpartition(".")[0]) for path in tensors}
     rank = next(x.shape[1] for path, x in tensors.items() if path.endswith("lora_a"))
     config = {
         "fine_tune_type": "lora",
-        "num_layers": len(set(layers)),
-        "lora_parameters": {"rank": rank, "scale": scale, "dropout": 0.0, "keys": sorted(set(keys))},
+        "num_layers": len(layers),
+        "lora_parameters": {"rank": rank, "scale": scale, "dropout": 0.0, "keys": sorted(keys)},
         RECORD: {"format": FORMAT_VERSION, "base": base},
     }
     write_tensors(folder / WEIGHTS, tensors)

@@ -63,14 +63,13 @@ def merged(source: Checkpoint, adapter: Adapter, name: str) -> Checkpoint:
     return replace(source, matrices=source.matrices | matrices, raw_config=raw_config)
 
 
-def widened(output: Inventory, kept: Collection[str]) -> Inventory:
-    """`output` with wider formats for `kept`, the adapted matrices that the recipe leaves as they are.
+def wider(output: Inventory, kept: Collection[str]) -> dict[str, Entry]:
+    """New formats for `kept`, the adapted matrices that the recipe leaves as they are: 8 bits, or plain.
 
-    Quantised weights lie on a grid, and rounding to it again would erase any update of less than half a step.
+    Quantised weights lie on a grid, and rounding to it again erases any update of less than half a step.
     """
-    entries = {
+    return {
         name: Entry.of(entry.shape, Recipe(8).target(name, entry), output.itemsize)
         for name in kept
         if (entry := output.matrices[name]).quant
     }
-    return replace(output, matrices=output.matrices | entries)

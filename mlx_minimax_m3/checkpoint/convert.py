@@ -3,7 +3,7 @@
 import errno
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -11,12 +11,12 @@ from typing import Protocol
 import mlx.core as mx
 
 from mlx_minimax_m3.checkpoint.adapter import SIGNATURE, Adapter
-from mlx_minimax_m3.checkpoint.adapter_merge import Merged, digest, merged, widened
+from mlx_minimax_m3.checkpoint.adapter_merge import Merged, digest, merged, wider
 from mlx_minimax_m3.checkpoint.binding import FORMAT_VERSION
 from mlx_minimax_m3.checkpoint.destination import Destination
 from mlx_minimax_m3.checkpoint.exl3 import BLOCK
 from mlx_minimax_m3.checkpoint.export import as_stored, export_config, quantised
-from mlx_minimax_m3.checkpoint.inventory import Inventory
+from mlx_minimax_m3.checkpoint.inventory import Entry, Inventory
 from mlx_minimax_m3.checkpoint.load import Progress, load_array
 from mlx_minimax_m3.checkpoint.machine import require_disk
 from mlx_minimax_m3.checkpoint.names import is_router
@@ -90,6 +90,8 @@ class Conversion:
         """The matrices that are quantised anew; the rest stay as they are."""
         self.inventory = recipe.apply(inventory)
         """Of the output."""
+        self.widened: dict[str, Entry] = {}
+        """The matrices that an adapter makes wider than the recipe does."""
         checks = [self._merge(bound)] if bound else []
         self.output = Output(self.destination.output, dict(self._outline()))
         fixed = [*checks, *(calibration.steps(self) if calibration else ())]
@@ -143,10 +145,9 @@ class Conversion:
         if not self.origin.download_size(self._name(signature.file)):
             check.run()
         self.source = merged(self.source, adapter, str(self.record["adapter"]))
-        self.inventory = widened(self.inventory, adapter.tensors.keys() - self.targets.keys())
-        self.targets |= {
-            name: quant for name in adapter.tensors if (quant := self.inventory.matrices[name].quant)
-        }
+        self.widened = wider(self.inventory, adapter.tensors.keys() - self.targets.keys())
+        self.inventory = replace(self.inventory, matrices=self.inventory.matrices | self.widened)
+        self.targets |= {name: entry.quant for name, entry in self.widened.items() if entry.quant}
         return check
 
     def _run_steps(self, progress: Progress) -> None:

@@ -38,7 +38,7 @@ def attend_span(span: Span, queries: mx.array, kv: mx.array, *index: mx.array) -
     """What `Attention` does with a cache, for a `Span`."""
     span.held = (kv, *index[1:])
     if span.parent:
-        span.held = tuple(mx.concatenate(pair, 1) for pair in zip(span.parent.held, span.held, strict=True))
+        span.held = tuple(mx.concatenate([a, b], 1) for a, b in zip(span.parent.held, span.held, strict=True))
     kv, (rows, heads, _), size = span.held[0], queries.shape, span.sparse.block_size
     end = kv.shape[1]
     start = end - rows
@@ -57,7 +57,9 @@ def attend_span(span: Span, queries: mx.array, kv: mx.array, *index: mx.array) -
         return mx.concatenate(parts)
 
     @attention.vjp
-    def _(inputs: tuple[mx.array, mx.array], d_out: mx.array, out: mx.array) -> tuple[mx.array, mx.array]:
+    def backward(
+        inputs: tuple[mx.array, mx.array], d_out: mx.array, out: mx.array
+    ) -> tuple[mx.array, mx.array]:
         return _backward(*inputs, out, d_out, None if blocks is None else np.array(blocks), start, size)
 
     return attention(queries, mx.pad(kv, [(0, 0), (0, -end % size), (0, 0)]))  # type: ignore[return-value]

@@ -27,13 +27,11 @@ class Dataset:
             for row in read_rows(path)
         ]
         self.lengths: list[int] = []
-        self.has_media = False
         self.notices: dict[str, Row] = {}
         digest = hashlib.sha256()
         for index, row in enumerate(self.rows):
             prompt = self[index].prompt
             self.lengths.append(len(prompt.tokens))
-            self.has_media |= bool(prompt.media)
             self.notices = dict.fromkeys(prompt.notices, row) | self.notices
             digest.update(json.dumps(row.fields, sort_keys=True).encode())
             digest.update(b"".join(place.media.digest for place in prompt.media))

@@ -18,13 +18,14 @@ Tensors = dict[str, mx.array]
 # The indexer and the router only choose, and no gradient reaches a choice.
 _MODULES = {
     "attention": r"self_attn\.[qkvo]_proj",
-    "mlp": r"(mlp|block_sparse_moe\.shared_experts)\.\w+",
-    "experts": r"block_sparse_moe\.switch_mlp\.\w+",
+    "mlp": r"(mlp|shared_experts)\.\w+",
+    "experts": r"switch_mlp\.\w+",
+    "head": "lm_head",
 }
 
 
 def lora_shapes(whole: Inventory, targets: Collection[str], rank: int) -> dict[str, Shape]:
-    wanted = re.compile(rf"language_model\.model\.layers\.\d+\.({'|'.join(_MODULES[t] for t in targets)})")
+    wanted = re.compile(rf"language_model\.(.+\.)?({'|'.join(_MODULES[t] for t in targets)})")
     shapes = {
         f"{name}.{part}": shape
         for name, entry in whole.matrices.items()

@@ -34,12 +34,17 @@ class TrainingPlan:
     base: MemoryPlan
     factors: int
     """The adapter, in FP32."""
+    adapts_mlps: bool
 
     @classmethod
     def of(cls, whole: Inventory, settings: Settings, share: Share | None = None) -> Self:
         shapes = lora_shapes(whole, settings.lora_targets, settings.lora_rank)
         base = MemoryPlan.of(share.inventory(whole) if share else whole)
-        return cls(base, 4 * sum(map(math.prod, shapes.values())))
+        return cls(
+            base,
+            4 * sum(map(math.prod, shapes.values())),
+            bool({"mlp", "experts"} & {*settings.lora_targets}),
+        )
 
     @property
     def state(self) -> int:
@@ -51,11 +56,12 @@ class TrainingPlan:
         config, itemsize = self.base.config, self.base.itemsize
         hidden, sparse = config.hidden_size, config.sparse
         kept = (config.layers + 2) * hidden * itemsize + config.layers * sparse.index_heads * sparse.top_k * 4
-        # FP32 norms and factors widen much of what a layer holds.
-        heads = (config.heads + config.kv_heads) * config.head_dim * (4 * itemsize + 16)
+        # Bytes a token, as measured. FP32 norms and factors widen much of what a layer holds.
+        heads = (config.heads + config.kv_heads) * config.head_dim * 56
         pairs = config.experts_per_token * any(config.expert_layers)
-        experts = pairs * (3 * hidden + 9 * config.expert_width) + 9 * config.shared_width
-        mlp = max(experts, 9 * config.dense_width * (not all(config.expert_layers))) * 4
+        unit = 16 * itemsize + (28 if self.adapts_mlps else 8)
+        experts = pairs * (12 * hidden + unit * config.expert_width) + unit * config.shared_width
+        mlp = max(experts, unit * config.dense_width * (not all(config.expert_layers)))
         # Short sequences are differentiated directly, which keeps their scores.
         direct = 3 * 4 * min(config.heads * load.length, math.isqrt(attention.TILE * config.heads))
         layer = load.rows * (heads + mlp + direct + 32 * hidden)

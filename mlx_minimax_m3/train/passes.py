@@ -27,7 +27,10 @@ from mlx_minimax_m3.train.packs import Pack
 
 LOGITS = 1 << 25
 """Logits that are held at once."""
+_HEAD = "language_model.lm_head."
 
+_Part = Callable[[mx.array], list[mx.array]]
+"""A layer or the head: its output, and then anything else that it reports."""
 Objective = Callable[[mx.array, slice], mx.array]
 """The loss of each token in a slice of a pack's targets, from their log-probabilities."""
 
@@ -71,8 +74,9 @@ class Passes:
         with portable():
             layers, x = _Layers(self.model, pack), self._embed(pack)
             for index in range(len(self.model.layers)):
-                mx.eval(x := layers.run(index, x))
-            return _joined([_read(self._head(*chunk, cross_entropy)[1]) for chunk in self._chunks(pack, x)])
+                [x] = layers.run(index, x)
+                mx.eval(x)
+            return _joined([_read(head(x[rows])[1:]) for rows, head in self._heads(pack, cross_entropy)])
 
     def differentiate(self, pack: Pack, factors: Tensors, objective: Objective, total: Tensors) -> Scores:
         """Add the gradients of the summed losses to `total`."""
@@ -80,24 +84,33 @@ class Passes:
         with portable():
             layers, inputs = _Layers(self.model, pack), [self._embed(pack)]
             for index in range(len(self.model.layers)):
-                inputs.append(layers.run(index, inputs[-1]))
+                inputs += layers.run(index, inputs[-1])
                 mx.eval(inputs[-1])
-            scores, gradient = self._head_gradient(pack, inputs.pop(), objective)
+            scores, gradient = self._head_gradient(pack, inputs.pop(), objective, factors, total)
             while inputs:
                 index = len(inputs) - 1
-                own = {path: x for path, x in factors.items() if path.startswith(layer_prefix(index))}
-                run = partial(self._adapted, layers, index, list(own))
-                gradient, *found = mx.vjp(run, [inputs.pop(), *own.values()], [gradient])[1]
-                total.update({path: total[path] + found.pop(0) for path in own})
-                self.place(own)
-                mx.eval(gradient, [total[path] for path in own])
+                own = _under(layer_prefix(index), factors)
+                _, gradient = self._pull(partial(layers.run, index), inputs.pop(), gradient, own, total)
         return scores
 
-    def _adapted(
-        self, layers: "_Layers", index: int, paths: list[str], x: mx.array, *own: mx.array
-    ) -> mx.array:
-        self.place(dict(zip(paths, own, strict=True)))
-        return layers.run(index, x)
+    def _pull(
+        self, run: _Part, x: mx.array, d_out: mx.array, own: Tensors, total: Tensors
+    ) -> tuple[list[mx.array], mx.array]:
+        """Take `d_out`, the gradient of `run`'s first result, back to `x` and to its factors, which are `own`.
+
+        Returns the other results and the gradient of `x`. Those of the factors go into `total`.
+        """
+
+        def weighted(x: mx.array, own: Tensors) -> tuple[mx.array, list[mx.array]]:
+            self.place(own)
+            out, *rest = run(x)
+            return (out * d_out).sum(), rest
+
+        (_, rest), (gradient, found) = mx.value_and_grad(weighted, (0, 1))(x, own)
+        self.place(own)
+        total.update({path: total[path] + found.pop(path) for path in own})
+        mx.eval(rest, gradient, [total[path] for path in own])
+        return rest, gradient
 
     def _embed(self, pack: Pack) -> mx.array:
         seen = [
@@ -107,24 +120,30 @@ class Passes:
         ]
         return self.model.embed(mx.array(pack.tokens), seen)
 
-    def _head_gradient(self, pack: Pack, x: mx.array, objective: Objective) -> tuple[Scores, mx.array]:
-        scores, gradients = [], []
-        for chunk in self._chunks(pack, x):
-            (_, values), gradient = mx.value_and_grad(self._head)(*chunk, objective)
-            mx.eval(values, gradient)
+    def _head_gradient(
+        self, pack: Pack, x: mx.array, objective: Objective, factors: Tensors, total: Tensors
+    ) -> tuple[Scores, mx.array]:
+        scores, gradients, own = [], [], _under(_HEAD, factors)
+        for rows, head in self._heads(pack, objective):
+            # Of the losses' sum, not their mean, which would leave gradients too small for FP16 activations.
+            values, gradient = self._pull(head, x[rows], mx.array(1.0), own, total)
             scores.append(_read(values))
             gradients.append(gradient)
         return _joined(scores), mx.zeros_like(x).at[mx.array(pack.sources)].add(mx.concatenate(gradients))
 
-    def _chunks(self, pack: Pack, x: mx.array) -> Iterator[tuple[mx.array, mx.array, slice]]:
+    def _heads(self, pack: Pack, objective: Objective) -> Iterator[tuple[mx.array, _Part]]:
+        """A few of the rows that predict targets, and the head for those."""
         step = max(1, LOGITS // self.model.config.text.vocab_size)
         for first in range(0, len(pack.targets), step):
             part = slice(first, first + step)
-            yield x[mx.array(pack.sources[part])], mx.array(pack.targets[part]), part
+            yield (
+                mx.array(pack.sources[part]),
+                partial(self._head, mx.array(pack.targets[part]), part, objective),
+            )
 
-    def _head(
-        self, x: mx.array, targets: mx.array, part: slice, objective: Objective
-    ) -> tuple[mx.array, list[mx.array]]:
+    def _head(self, targets: mx.array, part: slice, objective: Objective, x: mx.array) -> list[mx.array]:
+        """The losses, and then the fields of `Scores`."""
+
         def of_targets(logits: mx.array) -> mx.array:
             return mx.take_along_axis(logits, targets[:, None], -1)[:, 0] - mx.logsumexp(logits, -1)
 
@@ -133,8 +152,7 @@ class Passes:
         plain = of_targets(logits)
         logprobs = plain if self._temperature == 1 else of_targets(logits / self._temperature)
         losses = objective(logprobs, part)
-        # A sum, not a mean, which would leave gradients too small for FP16 activations.
-        return losses.sum(), [logprobs, plain, losses]
+        return [losses, logprobs, plain, losses]
 
 
 class _Layers:
@@ -148,12 +166,16 @@ class _Layers:
             for parent in pack.parents:
                 spans.append(Span(model.config.text.sparse, None if parent is None else spans[parent]))
 
-    def run(self, index: int, x: mx.array) -> mx.array:
+    def run(self, index: int, x: mx.array) -> list[mx.array]:
         spans = self._spans[index]
         stream, update = self._model.layers[index](x, mx.zeros((), x.dtype), self._batch, spans)  # type: ignore[arg-type]
         for span in spans:
             span.held = ()
-        return stream + update
+        return [stream + update]
+
+
+def _under(prefix: str, factors: Tensors) -> Tensors:
+    return {path: x for path, x in factors.items() if path.startswith(prefix)}
 
 
 def _read(values: list[mx.array]) -> Scores:

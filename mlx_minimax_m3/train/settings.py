@@ -9,7 +9,7 @@ from mlx_minimax_m3.chat.prompt import Thinking
 from mlx_minimax_m3.config import Json
 from mlx_minimax_m3.errors import InputError
 
-TARGETS = ("attention", "mlp", "experts")
+TARGETS = ("attention", "mlp", "experts", "head")
 
 
 @dataclass(frozen=True)
