@@ -85,7 +85,7 @@ def open_engine(
     limits, pool = _limits(plan, machine, options), plan.expert_cache
     if pool is not None:
         notify(_streaming_notice(plan, machine, options, limits.context))
-    elif options.expert_cache is not None:
+    elif options.expert_cache is not None and not member:
         notify(f"The experts take only {format_size(plan.routed)}, so all of them stay in memory.")
     hold_memory(machine.usable, plan.working(limits.context))
 

@@ -1,6 +1,7 @@
 """The engine, the terminal, the server and a pipeline, with experts read on demand."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import patch
@@ -151,6 +152,7 @@ def test_the_server_reports_a_vanished_disk_and_answers_again_when_it_is_back(fo
         failed = client.post(CHAT, json=body)
         (tmp_path / "gone").rename(disk)
         assert client.post(CHAT, json=body).json()["choices"] == first
+        assert re.search(r"^m3_expert_misses [1-9]", client.get("/metrics").text, re.MULTILINE)
     assert failed.status_code == 500 and f"Cannot read {disk}" in failed.json()["error"]["message"]
 
 
