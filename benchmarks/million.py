@@ -1,10 +1,12 @@
 """One real prompt of 1,048,576 tokens through the engine, on a very narrow model with the real block budget.
 
 Each length is a turn of one conversation: it extends the cache of the turn before, and then writes 16 tokens.
+Times are of the CPU, since the run is long.
 """
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
 
 import mlx.core as mx
@@ -33,16 +35,18 @@ def main():
     print("context | prefill µs a token, since the last row | decode ms a token | cache MiB | working MiB")
     for length in lengths:
         mx.reset_peak_memory()
-        *events, finish = engine.stream(
-            Request(Prompt(tokens[: length - WRITTEN]), sampling, WRITTEN, logprobs=0)
-        )
-        tokens[length - WRITTEN : length] = [event.id for event in events if isinstance(event, Token)]
-        usage, held = finish.usage, mx.get_active_memory()
-        prefill = usage.prompt_seconds / (usage.prompt_tokens - usage.cached_tokens)
+        request = Request(Prompt(tokens[: length - WRITTEN]), sampling, WRITTEN, logprobs=0)
+        began, written = time.process_time(), []
+        for event in engine.stream(request):
+            if isinstance(event, Token):
+                written.append((event.id, time.process_time()))
+        tokens[length - WRITTEN : length], times = zip(*written, strict=True)
+        usage, held = event.usage, mx.get_active_memory()
+        prefill = (times[0] - began) / (usage.prompt_tokens - usage.cached_tokens)
         cells = (
             f"{usage.prompt_tokens + usage.completion_tokens:,}",
             f"{1e6 * prefill:.0f}",
-            f"{1e3 * usage.completion_seconds / (WRITTEN - 1):.1f}",
+            f"{1e3 * (times[-1] - times[0]) / (WRITTEN - 1):.1f}",
             f"{(held - weights) / 2**20:.1f}",
             f"{(usage.peak_memory - held) / 2**20:.0f}",
         )
