@@ -55,7 +55,7 @@ def _read_config(ctx: click.Context, own: click.Parameter, path: Path | None) ->
         # As text, so that a value is checked exactly as if it had been typed.
         value = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         if name in _INPUTS and (name != "model" or (path.parent / value).exists()):
-            value = str(path.parent / Path(value).expanduser())
+            value = str((path.parent / Path(value).expanduser()).resolve())
         ctx.default_map[name] = Path(value).expanduser() if name == "output" else value
 
 

@@ -18,6 +18,8 @@ from mlx_minimax_m3.ops.attention import dense_attention, select_blocks, sparse_
 
 TILE = 1 << 22
 """Scores that the backward pass holds at once."""
+DIRECT = 4096
+"""Up to this many scores a query, MLX differentiates the forward pass, which takes fewer launches."""
 _MAX_BUNDLE = 64
 
 
@@ -43,7 +45,7 @@ def attend_span(span: Span, queries: mx.array, kv: mx.array, *index: mx.array) -
     end = kv.shape[1]
     start = end - rows
     dense = min(max(span.sparse.budget - start, 0), rows) if index else rows
-    if dense == rows and rows * heads * end <= TILE:
+    if dense == rows and heads * end <= DIRECT:
         return dense_attention(queries, kv, start)
     if dense < rows and span.blocks is None:
         span.blocks = select_blocks(index[0][dense:], span.held[1], start + dense, span.sparse)

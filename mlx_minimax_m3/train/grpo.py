@@ -122,9 +122,10 @@ class Grpo(Method):
     def evaluate(self, data: Dataset) -> float:
         """One reply to each prompt, sampled as `m3 chat` would, with the same seed every time."""
         team, rewards = self.learner.team, []
-        rows = team.dealt([(row, row) for row in range(len(data))])
+        rows = [(row, row) for row in range(len(data))]
         for first in range(0, len(rows), _CONCURRENT):
-            groups = self._groups(data, rows[first : first + _CONCURRENT], 0, 1, self.engine.sampling)
+            own = team.dealt(rows[first : first + _CONCURRENT])
+            groups = self._groups(data, own, 0, 1, self.engine.sampling)
             rewards += [group.rewards[0] for group in groups]
         return float(np.mean(team.collect(rewards)))
 

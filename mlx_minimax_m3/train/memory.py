@@ -63,7 +63,8 @@ class TrainingPlan:
         experts = pairs * (12 * hidden + unit * config.expert_width) + unit * config.shared_width
         mlp = max(experts, unit * config.dense_width * (not all(config.expert_layers)))
         # Short sequences are differentiated directly, which keeps their scores.
-        direct = 3 * 4 * min(config.heads * load.length, math.isqrt(attention.TILE * config.heads))
+        keys = min(load.length, sparse.budget) if all(config.sparse_layers) else load.length
+        direct = 3 * 4 * min(config.heads * keys, attention.DIRECT)
         layer = load.rows * (heads + mlp + direct + 32 * hidden)
         tile = 8 * 4 * min(attention.TILE, 2 * load.length**2 * config.heads)
         head = 6 * 4 * min(passes.LOGITS, load.rows * config.vocab_size) + 2 * load.rows * hidden * itemsize

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlx_minimax_m3.chat.rows import Row
+from mlx_minimax_m3.chat.rows import Row, reading
 from mlx_minimax_m3.errors import InputError
 from mlx_minimax_m3.train.rollouts import Rollout
 
@@ -51,9 +51,11 @@ class Reward:
         module.__file__, sys.modules[_MODULE] = str(self._path), module
         # Like a script, it can import the files beside it.
         sys.path.append(str(self._path.absolute().parent))
+        with reading(self._path):
+            source = self._path.read_bytes()
         try:
             # From the source, since Python would take cached bytecode for an edit within the same second.
-            exec(loader.source_to_code(self._path.read_bytes(), self._path), vars(module))
+            exec(loader.source_to_code(source, self._path), vars(module))
         except (Exception, SystemExit) as error:
             raise InputError(f"Cannot load {self._path}: {self._describe(error)}") from error
         return getattr(module, "reward", None)  # type: ignore[return-value]

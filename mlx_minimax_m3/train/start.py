@@ -46,28 +46,32 @@ def train(
     observer: Observer = _QUIET,
 ) -> None:
     """Supervised, or with `GrpoSettings` and a `reward`, by GRPO."""
-    checkpoint = Checkpoint.open(model)
-    checkpoint.require_loadable()
-    method = _method(checkpoint, run, settings, reward)
-    data = _read(run.data, method, observer)
-    held_out = _read(run.held_out, method, observer) if run.held_out else None
-    base = describe_base(checkpoint)
-    record = {"method": method.name, "model": base["identity"], "data": data.digest} | settings.record
+    everyone = Team(ranks)
+    with everyone.together():
+        checkpoint = Checkpoint.open(model)
+        checkpoint.require_loadable()
+        method = _method(checkpoint, run, settings, reward)
+        data = _read(run.data, method, observer)
+        held_out = _read(run.held_out, method, observer) if run.held_out else None
+        base = describe_base(checkpoint)
+        record = {"method": method.name, "model": base["identity"], "data": data.digest} | settings.record
+        folder = RunFolder(run.output, record) if everyone.leads else None
     if ranks:
         shared = {flag(name): getattr(run, name) for name in _SHARED}
-        agree(ranks, checkpoint, record | shared | {"--held-out": held_out and held_out.digest})
-    folder = RunFolder(run.output, record) if Team(ranks).leads else None
+        with everyone.together():
+            agree(ranks, checkpoint, record | shared | {"--held-out": held_out and held_out.digest})
 
     whole, machine = Inventory.of(checkpoint), Machine.current()
     longest, place = max(each.longest for each in (data, held_out) if each)
     load = method.load(longest)
     team = _team(ranks, whole, run, settings, load, machine)
-    plan = TrainingPlan.of(whole, settings, team.share)
-    if plan.peak(load) > machine.usable:
-        raise plan.refusal(load, machine, place)
-    if folder:
-        # The state is three times the adapter, and the old one stays until the new one is whole.
-        require_disk(run.output, (3 if folder.step else 7) * plan.factors, "Saving this run")
+    with team.together():
+        plan = TrainingPlan.of(whole, settings, team.share)
+        if plan.peak(load) > machine.usable:
+            raise plan.refusal(load, machine, place)
+        if folder:
+            # The state is three times the adapter, and the old one stays until the new one is whole.
+            require_disk(run.output, (3 if folder.step else 7) * plan.factors, "Saving this run")
     observer.notify(_summary(run, settings, data, plan, load, team))
 
     with folder or nullcontext():

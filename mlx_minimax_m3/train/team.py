@@ -5,15 +5,17 @@ Data-parallel ranks each have the whole base and some of a step's rows. Tensor-p
 slice of the base and all the rows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, zip_longest
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 
 from mlx_minimax_m3.checkpoint.sharding import Share
 from mlx_minimax_m3.engine.ranks import Ranks
+from mlx_minimax_m3.errors import M3Error
 from mlx_minimax_m3.train.lora import Tensors
 
 T = TypeVar("T")
@@ -33,6 +35,22 @@ class Team:
         """Every rank's value. Values travel as JSON."""
         return self.ranks.gather(value) if self.ranks else [value]
 
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If any rank refuses in this block, all part and give its reason. No collective may follow a refusal."""
+        if not self.ranks:
+            yield
+            return
+        reason = None
+        try:
+            yield
+        except M3Error as error:
+            reason = str(error)
+        for rank, theirs in enumerate(self.gather(reason)):
+            if theirs:
+                self.ranks.leave()
+                raise M3Error(reason or f"Rank {rank} stopped the run. {theirs}")
+
     def dealt(self, items: Sequence[T]) -> Sequence[T]:
         """The items that this rank works on."""
         return items[self.ranks.rank :: self.ranks.size] if self.ranks and not self.share else items
@@ -45,8 +63,10 @@ class Team:
         return [result for result in chain.from_iterable(rounds) if result is not None]
 
     def once(self, compute: Callable[[], T]) -> T:
-        """A value about this rank's items that all the ranks which work on them must agree on."""
-        return self.gather(compute() if self.leads else None)[0] if self.share else compute()
+        """A value about this rank's items, on which all the ranks that work on them must agree."""
+        with self.together():
+            value = compute() if self.leads or not self.share else None
+        return self.gather(value)[0] if self.share else cast(T, value)
 
     def add_up(self, tensors: Tensors) -> None:
         """Replace each tensor with its sum over the ranks."""

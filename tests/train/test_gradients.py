@@ -35,6 +35,7 @@ def differentiate(learner, packs):
 def test_gradients_are_those_of_transformers_past_the_block_budget(base, monkeypatch, tiled):
     if tiled:
         monkeypatch.setattr(attention, "TILE", 8192)
+        monkeypatch.setattr(attention, "DIRECT", 0)
         monkeypatch.setattr(passes, "LOGITS", 512 * 20)
     pack = Pack([Example(Prompt(cases.TOKENS), cases.SCORED)])
     loss, gradient = differentiate(learner_for(base, EVERYTHING, random=True), [pack])
@@ -68,6 +69,7 @@ def test_attention_has_the_gradients_of_the_reference(start, rows, size, top_k, 
         return attention.attend_span(attention.Span(config, parent), q, kv[:, start:], *index)
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "DIRECT", 0)
         patch.setattr(attention, "TILE", 600 if rows > 10 else 1)
         found, expected = (mx.vjp(each, [q, kv], [d_out]) for each in (ours, reference))
     for a, b in zip(found[0] + found[1], expected[0] + expected[1], strict=True):

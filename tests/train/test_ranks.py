@@ -47,7 +47,7 @@ def train(folder, method, output, *more):
         ),
         *("--lora-targets", ",".join(TARGETS), "--output", folder / output, *more),
     )
-    assert not result.exit_code, result.stderr
+    assert result.exit_code == ("--reward" in more), result.stderr
     return result.stderr
 
 
@@ -69,8 +69,9 @@ def on_each_rank(folder):
         ("sft-data", "sft", {}, ["--steps", 1]),
         ("sft-data", "sft", {}, []),
         ("sft-tensor", "sft", too_little, []),
-        ("grpo-data", "grpo", {}, ["--batch-size", 3]),
+        ("grpo-data", "grpo", {}, []),
         ("grpo-tensor", "grpo", {}, ["--parallel", "tensor"]),
+        ("failed", "grpo", {}, ["--reward", folder / ["reward.py", "faulty.py"][rank]]),
         ("idle", "grpo", {}, ["--batch-size", 1, "--steps", 1]),
     ]:
         with session(), patch.dict(os.environ, environment):
@@ -88,6 +89,7 @@ def trained(tmp_path_factory):
     write_rows(folder / "sft.jsonl", ROWS)
     write_rows(folder / "grpo.jsonl", [{"messages": row["messages"][:1]} for row in ROWS])
     (folder / "reward.py").write_text("def reward(reply, example): return sum(reply.encode()) / 100")
+    (folder / "faulty.py").write_text("def reward(reply, example): raise OSError('no judge')")
     for method in ("sft", "grpo"):
         train(folder, method, method)
     return folder, on_ranks(2, on_each_rank, folder)[0]
@@ -110,6 +112,11 @@ def test_only_rank_0_needs_the_folder_and_a_rank_may_have_no_rows(trained):
     folder, seen = trained
     assert "Resuming after step 1" in seen["sft-data"] and not (folder / "absent").exists()
     assert metrics_of(folder / "idle")[0]["gradient_norm"] > 0
+
+
+def test_a_reward_that_fails_on_one_rank_stops_all_with_its_message(trained):
+    last = trained[1]["failed"].splitlines()[-1]
+    assert "Rank 1 stopped the run" in last and "OSError: no judge" in last
 
 
 @pytest.mark.parametrize("parallel", ["tensor", "pipeline"])
