@@ -6,12 +6,13 @@ from pathlib import Path
 
 import click
 
+from mlx_minimax_m3.chat.processor import Processor
 from mlx_minimax_m3.checkpoint.calibrate import Calibrator
 from mlx_minimax_m3.checkpoint.convert import Conversion, default_destination
 from mlx_minimax_m3.checkpoint.formats import AFFINE_BITS, AFFINE_GROUPS
 from mlx_minimax_m3.checkpoint.machine import Machine
 from mlx_minimax_m3.checkpoint.memory import MemoryPlan
-from mlx_minimax_m3.checkpoint.origin import open_origin
+from mlx_minimax_m3.checkpoint.origin import Folder, open_origin
 from mlx_minimax_m3.checkpoint.recipe import GROUP_SIZE, Recipe, choose
 from mlx_minimax_m3.checkpoint.sizes import format_disk, format_size
 from mlx_minimax_m3.checkpoint.source import DEFAULT_SOURCE
@@ -88,6 +89,8 @@ def convert(
     if conversion.destination.finished:
         notify(f"{folder} already holds this conversion.")
     else:
+        if isinstance(origin, Folder):
+            Processor(origin.path, conversion.source.config)  # a bad tokenizer is named now, not hours later
         _show_plan(conversion, recipe, machine)
         if widened := conversion.widened:
             notify(f"  adapter   widens {len(widened)} quantised matrices, whose rounding would erase it")
@@ -99,7 +102,10 @@ def convert(
         conversion.require_disk()
         if not yes and (size := conversion.download()) > LARGE_DOWNLOAD:
             _confirm(f"Download {format_disk(size)}?")
-    _run(conversion)
+    try:
+        _run(conversion)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("The same command carries on.") from None
     notify(f"Done. Chat with: m3 chat --model {shlex.quote(str(folder))}")
     click.echo(printable(str(folder)))
 

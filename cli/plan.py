@@ -67,6 +67,7 @@ def plan(
 
 
 def needs_raising(plan: MemoryPlan, machine: Machine) -> bool:
+    plan = plan.on(machine)
     return not plan.usable_context(machine.usable) and bool(plan.usable_context(machine.raised))
 
 
@@ -78,6 +79,7 @@ def raising_advice(machine: Machine) -> str:
 
 
 def context_text(plan: MemoryPlan, machine: Machine) -> str:
+    plan = plan.on(machine)
     if needs_raising(plan, machine):
         return f"{plan.usable_context(machine.raised):,} tokens*"
     if tokens := plan.usable_context(machine.usable):
@@ -110,7 +112,7 @@ def _several(source: str, survey: Survey, machines: list[Machine], kv_bits: int 
         whole, disk = recipe.apply(survey.inventory), survey.choice(recipe).disk
         first = ("as it is" if recipe == KEEP else recipe.flags, format_disk(disk) if disk else "-")
         for shares in divisions(whole, [machine.usable for machine in machines]):
-            plans = [MemoryPlan.of(share.inventory(whole), kv_bits) for share in shares]
+            plans = [MemoryPlan.of(share.inventory(whole), kv_bits).on(machines[0]) for share in shares]
             ranks = list(zip(plans, machines, strict=True))
             short = [machine for plan, machine in ranks if needs_raising(plan, machine)]
             tokens = min(

@@ -132,6 +132,10 @@ class Conversion:
                     destination.publish(export_config(self.source, quants, self.record))
                 destination.clean()
         except OSError as error:
+            if error.errno == errno.EFBIG:
+                raise CapacityError(
+                    f"{destination.folder} cannot hold files this large; give another folder."
+                ) from error
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise CapacityError(

@@ -31,8 +31,10 @@ def differentiate(learner, packs):
     return sum(each.losses.sum() for each in scores), flat(total)
 
 
-@pytest.mark.parametrize("tiled", [False, True])
-def test_gradients_are_those_of_transformers_past_the_block_budget(base, monkeypatch, tiled):
+@pytest.mark.parametrize(("tiled", "on_cpu"), [(False, True), (True, True), (False, False)])
+def test_gradients_are_those_of_transformers_past_the_block_budget(base, monkeypatch, tiled, on_cpu):
+    if not on_cpu:  # the operations that a GPU would be given
+        monkeypatch.setattr("mlx_minimax_m3.ops.attention._on_cpu", lambda: False)
     if tiled:
         monkeypatch.setattr(attention, "TILE", 8192)
         monkeypatch.setattr(attention, "DIRECT", 0)
