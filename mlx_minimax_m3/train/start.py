@@ -141,7 +141,7 @@ def _summary(run: Run, settings: Settings, data: Dataset, plan: TrainingPlan, lo
     )
     epochs = run.steps * settings.batch_size / len(data)
     return (
-        f"Training {plan.factors // 4:,} parameters for {run.steps:,} steps of {settings.batch_size} rows: "
-        f"{epochs:.3g} times through {len(data):,} rows of up to {data.longest[0]:,} tokens. "
+        f"Training {plan.factors // 4:,} parameters up to step {run.steps:,}. "
+        f"Rows: {len(data):,}, the longest of {data.longest[0]:,} tokens. Epochs: {epochs:,.1f}. "
         f"Planned memory: {format_size(plan.peak(load))}{where}."
     )
