@@ -4,7 +4,8 @@ Sizes are in tokens of capacity. A slot's contents are named by keys: token ids,
 pixels in place of each picture's tokens.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -78,11 +79,11 @@ class PrefixCache:
             self.kept.append(source)
         self._evict(capacity)
         slot = Slot(next(self._ids), capacity, length, keys)
-        if source:
-            self._runner.fork(source.id, slot.id, length, capacity)
-        else:
-            self._runner.reserve(slot.id, 0, capacity)
-        self.held.append(slot)
+        with self._holding(slot):
+            if source:
+                self._runner.fork(source.id, slot.id, length, capacity)
+            else:
+                self._runner.reserve(slot.id, 0, capacity)
         return slot
 
     def grow(self, slot: Slot, tokens: int) -> bool:
@@ -111,12 +112,20 @@ class PrefixCache:
 
     def _take(self, slot: Slot, keys: np.ndarray, length: int, capacity: int) -> Slot:
         slot.keys, slot.length = keys, length
-        if not len(keys) < slot.capacity <= 2 * capacity:
-            self._evict(capacity)
-            self._runner.reserve(slot.id, length, capacity)
-            slot.capacity = capacity
-        self.held.append(slot)
+        with self._holding(slot):
+            if not len(keys) < slot.capacity <= 2 * capacity:
+                self._resize(slot, capacity)
         return slot
+
+    @contextmanager
+    def _holding(self, slot: Slot) -> Iterator[None]:
+        """Enter a slot in the books. If its memory cannot be had, the layers that got theirs give it back."""
+        self.held.append(slot)
+        try:
+            yield
+        except Exception:
+            self.release(slot, None)
+            raise
 
     def _resize(self, slot: Slot, capacity: int) -> None:
         self._evict(capacity - slot.capacity)

@@ -202,7 +202,7 @@ class Engine(Backend):
         while reply in self._running and not self.prefixes.grow(reply.slot, tokens):
             youngest = self._running[-1]
             self._collect([youngest])
-            self._requeue(youngest, trusted=True)
+            self._requeue(youngest)
         return reply in self._running
 
     def _pass(self, plan: dict[Reply, Part], wait: bool) -> None:
@@ -251,22 +251,25 @@ class Engine(Backend):
             if len(replies) == 1:
                 reply.fail(error)
             reply.suspect = True
-            self._requeue(reply, trusted=False)
+            self._requeue(reply)
 
-    def _requeue(self, reply: Reply, trusted: bool) -> None:
+    def _requeue(self, reply: Reply) -> None:
         reply.pending, reply.draft = None, []
-        self._running.remove(reply)
-        self.prefixes.release(reply.slot, reply.keys if trusted else None)
+        self._release(reply)
         self._waiting.insert(0, reply)
 
     def _retire(self) -> None:
         for reply in [reply for reply in self._running if reply.over]:
-            self._running.remove(reply)
-            keys = None if reply.suspect else reply.keys
-            if self._disk and keys is not None:
-                self._disk.save(reply.slot, keys)
-            self.prefixes.release(reply.slot, keys)
+            self._release(reply)
         self._waiting = [reply for reply in self._waiting if not reply.over]
+
+    def _release(self, reply: Reply) -> None:
+        """Stop running a request. Its cache is kept for others, unless a failure may have spoilt it."""
+        self._running.remove(reply)
+        keys = None if reply.suspect else reply.keys
+        if self._disk and keys is not None:
+            self._disk.save(reply.slot, keys)
+        self.prefixes.release(reply.slot, keys)
 
     @contextmanager
     def _alone(self, reply: Reply) -> Iterator[None]:

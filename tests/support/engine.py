@@ -70,4 +70,6 @@ def assert_plain(model, run, kv_bits=None):
     states = model.text(model.embed(tokens, seen), [len(tokens)], [model.make_cache(kv_bits)]).states
     logits = model.logits(states[len(prompt.tokens) - 1 :])
     assert run.tokens == logits.argmax(-1).tolist()
-    np.testing.assert_allclose(run.logprobs, logits.max(-1) - mx.logsumexp(logits, -1), atol=1e-4)
+    # A key near the middle of two codes takes either, with the order in which the BLAS sums a pass.
+    tolerance = {None: 1e-4, 8: 2e-3, 4: 0.06}[kv_bits]
+    np.testing.assert_allclose(run.logprobs, logits.max(-1) - mx.logsumexp(logits, -1), atol=tolerance)

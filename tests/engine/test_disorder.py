@@ -1,0 +1,114 @@
+"""Seeded runs of the scheduler in which everything happens at once. Every reply must still be the plain one."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from mlx_minimax_m3.chat.events import Finish
+from mlx_minimax_m3.chat.prompt import Prompt
+from mlx_minimax_m3.engine.disk_cache import DiskCache
+from mlx_minimax_m3.engine.request import Sampling
+from mlx_minimax_m3.engine.scheduler import Engine, Limits
+from tests.support.engine import GREEDY, Run, request, run
+
+_BUDGET = 288
+
+
+class Guesser:
+    """Drafts the true reply, with mistakes."""
+
+    def __init__(self, truth, chance):
+        self._rest, self._chance = list(truth), chance
+
+    def observe(self, token):
+        del self._rest[0]
+
+    def chances(self):
+        return [0.9] * 4
+
+    def propose(self, slot, count):
+        return [token if self._chance.random() < 0.7 else 9 for token in (self._rest + [9] * count)[:count]]
+
+
+class ForcedDrafts:
+    def __init__(self, chance):
+        self._chance = chance
+
+    def record(self, *_):
+        pass
+
+    def lengths(self, chances):
+        drafting = self._chance.random() < 0.5
+        return [self._chance.randint(0, len(each)) * drafting for each in chances]
+
+
+def _requests(chance, plain):
+    """Requests that repeat, extend and fork from one another's prompts and replies, each with its plain run."""
+    histories = [[chance.randrange(256) for _ in range(70)]]
+    for _ in range(10):
+        history = chance.choice(histories)
+        kept = chance.choice([len(history), chance.randrange(len(history))])
+        tokens = [*history[:kept], *(chance.randrange(256) for _ in range(chance.choice([0, 1, 20])))][:90]
+        seeded = Sampling(seed=chance.randrange(99), repetition_penalty=1.3, frequency_penalty=0.5)
+        asked = request(Prompt(tokens or [1]), chance.choice([1, 2, 12, 30]), chance.choice([GREEDY, seeded]))
+        truth = run(plain, asked)
+        histories.append([*asked.prompt.tokens, *truth.tokens])
+        yield truth
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_replies_survive_arrivals_cancellations_drafts_failures_and_short_memory(
+    make_engine, monkeypatch, tmp_path, seed
+):
+    monkeypatch.setattr("mlx_minimax_m3.model.cache._MIN_GROWTH", 1)
+    monkeypatch.setattr("mlx_minimax_m3.engine.disk_cache._PAGE", 40)
+    chance, plain = random.Random(seed), make_engine(prompt_cache=0)
+    arriving, runner = list(_requests(chance, plain)), plain.runner
+    limits = Limits(128, _BUDGET, chance.choice([128, _BUDGET]), chance.choice([7, 40]), 16, 5)
+    engine = Engine(
+        runner,
+        plain.processor,
+        limits,
+        drafter=lambda _: Guesser(arriving[0].tokens, chance),
+        disk=DiskCache(tmp_path, runner, "") if seed % 2 else None,
+    )
+    engine._drafts = ForcedDrafts(chance)
+
+    def failing(name, odds):
+        def call(*arguments):
+            result = method(*arguments)
+            if chance.random() < odds:
+                raise MemoryError(name)
+            return result
+
+        method = getattr(runner, name)
+        monkeypatch.setattr(runner, name, call)
+
+    for name, odds in {"forward": 0.01, "reserve": 0.05, "fork": 0.1}.items():
+        failing(name, odds)
+
+    runs, books, grow = {}, engine.prefixes, engine.prefixes.grow
+    monkeypatch.setattr(books, "grow", lambda slot, tokens: chance.random() > 0.05 and grow(slot, tokens))
+    for _ in range(3000):
+        while arriving and chance.random() < 0.4:
+            runs[Run(engine, arriving[0].job.request)] = arriving[0]
+            del arriving[0]
+        if runs and chance.random() < 0.02:
+            chance.choice(list(runs)).job.cancelled = True
+        busy = engine.step()
+        slots = {slot.id: slot.capacity for slot in [*books.held, *books.kept]}
+        assert {number: cache[0].capacity for number, cache in runner.caches.items()} == slots
+        assert sum(slots.values()) <= _BUDGET
+        if not busy and not arriving:
+            break
+    assert not busy and not books.held
+
+    endings = Counter()
+    for each, truth in runs.items():
+        last, count = each.events[-1] if each.events else None, len(each.tokens)
+        endings[type(last)] += 1
+        assert isinstance(last, Finish | MemoryError) or each.job.cancelled
+        assert each.tokens == (truth.tokens if isinstance(last, Finish) else truth.tokens[:count])
+        assert each.logprobs == pytest.approx(truth.logprobs[:count], abs=1e-4)
+    assert endings[Finish] >= 3
