@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from mlx_minimax_m3.chat.processor import Processor
 from mlx_minimax_m3.config import Json
@@ -82,14 +83,16 @@ class _Vocabulary:
 
     def __init__(self, grammars: Grammars) -> None:
         processor = grammars.processor
-        self._tokenizer = processor.tokenizer
+        # It spells out what a grammar forces, byte for byte. So it knows no markers and does not normalise.
+        self._tokenizer = Tokenizer(processor.tokenizer.model)
+        self._tokenizer.pre_tokenizer = processor.tokenizer.pre_tokenizer
         self.tokens = [processor.token_bytes(token) for token in range(grammars.vocab_size)]
         self.eos_token_id = min(processor.stop_ids)
         markers = {token for token in astuple(processor.markers) if isinstance(token, int)}
         self.special_token_ids = sorted(markers | processor.stop_ids)
 
     def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        return self._tokenizer.encode(text).ids
 
 
 class Constraint:

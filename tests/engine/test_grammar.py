@@ -51,6 +51,12 @@ def test_a_forced_call_is_made(engine, thinking, choice):
     assert next(event for event in job.events if isinstance(event, ToolCall)).name in names and not job.text
 
 
+@pytest.mark.parametrize("value", ["<tool_call>", "a[e~[", "</mm:think>", "<filepath>", "cafe\u0301.txt"])
+def test_a_value_that_the_schema_forces_is_written_as_it_is(engine, value):
+    forced = run(engine, ask(engine, "disabled", 0, {}, json_schema={"const": value}))
+    assert json.loads(forced.text) == value and forced.events[-1].reason == "stop"
+
+
 def test_a_well_formed_call_is_allowed_token_by_token(engine):
     markup = '~<tool_call>\n~<invoke name="open">~<filepath>a <b>\n~</filepath>~</invoke>\n~</tool_call>[e~['
     tokens = engine.prepare(markup.replace("~<", "]<]minimax[>[<")).tokens
