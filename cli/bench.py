@@ -60,7 +60,19 @@ def bench(
     if bits and size == "narrow":
         raise click.UsageError("Narrow layers are FP32; --bits needs --size wide or full.")
     source = find_model(model, notify) if model else stand_in(size, bits or 4)
-    report = Bench(source, contexts, Options(**options), rounds, notify).run(peers)  # type: ignore[arg-type]
+    timer = Bench(source, contexts, Options(**options), rounds, notify)  # type: ignore[arg-type]
+    report = timer.begin(peers)
+    try:
+        timer.run(report)
+    except BaseException:  # Ctrl-C or a failure of the GPU loses only what had yet to be measured
+        report.skipped.append("the rest, because the run was cut short.")
+        if report.rows:
+            _show(report, as_json)
+        raise
+    _show(report, as_json)
+
+
+def _show(report: Report, as_json: bool) -> None:
     click.echo(json.dumps(asdict(report), indent=2) if as_json else printable("\n".join(_lines(report))))
 
 
@@ -74,6 +86,10 @@ def _lines(report: Report) -> list[str]:
         lines += [
             f"EXTRAPOLATED to M3.1-Flash: these layers and their head are 1/{report.extrapolated} of it, so "
             f"times, bytes read and cache are multiplied by {report.extrapolated}."
+        ]
+    if report.peers:
+        lines += [
+            "The peers' models run in the same loop as ours, with our settings of MLX's command buffers."
         ]
     lines += [f"A token reads {format_disk(report.weight_bytes_per_token)} of weights.", ""]
     table = [("engine", "context", "prefill tok/s", "decode tok/s", "of ceiling", "cache", "working", "gain")]

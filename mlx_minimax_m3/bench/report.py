@@ -20,6 +20,7 @@ from mlx_minimax_m3.checkpoint.inventory import Inventory
 from mlx_minimax_m3.checkpoint.load import outline_model
 from mlx_minimax_m3.checkpoint.machine import Machine
 from mlx_minimax_m3.checkpoint.memory import PREFILL_STEP, MemoryPlan
+from mlx_minimax_m3.checkpoint.sizes import format_size
 from mlx_minimax_m3.engine.device import hold_memory
 from mlx_minimax_m3.engine.loading import open_engine
 from mlx_minimax_m3.engine.options import Options
@@ -56,6 +57,10 @@ class Report:
     rows: list[Row] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in contenders.PEERS if name in self.versions]
+
 
 class Bench:
     def __init__(
@@ -71,6 +76,9 @@ class Bench:
             self._inventory, self._outline = source.inventory(), source.model()
             self._label, self._share, chunk = source.label, source.share, source.chunk
         self._chunk = options.prefill_step or chunk
+        # On Metal, a step of a few layers still holds its cache when the next is launched, which then copies
+        # the cache to append to it. The real model's steps are too long for that, so two caches take turns.
+        self._caches = 2 if self._share > 1 else 1
         self._fits = 0
         """The context that our engine has room for, once it is loaded."""
         self._text = self._inventory.config.text
@@ -78,13 +86,13 @@ class Bench:
             raise InputError(
                 f"This model's window is {self._text.context:,} tokens, less than {max(contexts):,}."
             )
-        self._contexts = sorted(contexts) or [size for size in CONTEXTS if size <= self._text.context]
+        self._contexts = sorted(set(contexts)) or [size for size in CONTEXTS if size <= self._text.context]
 
-    def run(self, peers: bool) -> Report:
-        """Engines take turns, so that only one model is in memory."""
+    def begin(self, peers: bool) -> Report:
+        """A report that still lacks its rows."""
         options, text = self._options, self._text
         others = contenders.installed_peers() if peers else []
-        report = Report(
+        return Report(
             chip(),
             bandwidth(),
             {name: version(name) for name in (OURS, "mlx", *others)},
@@ -93,9 +101,15 @@ class Bench:
             self._share,
             prepare_kernels(text, self._outline.dtype, self._outline.layers, options.kv_bits, self._notify),
         )
+
+    def run(self, report: Report) -> None:
+        """Add rows as they are measured. Engines take turns, so that only one model is in memory."""
+        options = self._options
         machine, plan = Machine.current(), self._plan(options.kv_bits)
         self._time(report, OURS, self._ours, options.kv_bits)
-        for name in others:
+        # Our bound on freed buffers would make a peer allocate its large temporaries afresh in every layer.
+        mx.set_cache_limit(machine.usable)
+        for name in report.peers:
             if plan.peak(self._contexts[0]) > machine.usable:
                 report.skipped.append(f"{name}: it would load the whole model, which does not fit.")
                 continue
@@ -103,14 +117,14 @@ class Bench:
                 self._time(report, name, partial(contenders.peer, name, self._source), None)
             except Exception as error:  # a peer may not know the format, or may run out of memory
                 report.skipped.append(f"{name}: {shorten(str(error) or repr(error), 200)}")
-        return report
 
     def _plan(self, kv_bits: int | None) -> MemoryPlan:
         plan = MemoryPlan.of(self._inventory, kv_bits, self._chunk)
         if isinstance(self._source, Path):
             return plan
         shared = plan.routed // sum(self._text.expert_layers)
-        return replace(plan, routed=shared)
+        cached = replace(self._text, sparse_layers=self._text.sparse_layers * self._caches)
+        return replace(plan, config=cached, routed=shared)
 
     def _ours(self) -> Contender:
         if isinstance(self._source, Path):
@@ -133,12 +147,20 @@ class Bench:
         gc.collect()
         mx.clear_cache()
         engine = load()
-        fits = self._fits if name == OURS else self._plan(None).usable_context(Machine.current().usable)
-        timed = partial(measure, engine, self._text, self._outline.dtype, chunk=self._chunk)
+        usable, plan = Machine.current().usable, self._plan(None)
+        fits = self._fits if name == OURS else plan.usable_context(usable)
+        timed = partial(
+            measure, engine, self._text, self._outline.dtype, chunk=self._chunk, caches=self._caches
+        )
         timed(min(fits, 8))  # compiles what every length needs
         for context in self._contexts:
             if context > fits:
                 report.skipped.append(f"{name}: only {fits:,} tokens fit in memory.")
+                break
+            # The plan knows only our own working space. A peer's grows with the context.
+            working = _foreseen([row for row in report.rows if row.engine == name], context)
+            if name != OURS and (needed := plan.weights + plan.cache(context) + working) > usable:
+                report.skipped.append(f"{name}: {context:,} tokens would take about {format_size(needed)}.")
                 break
             self._notify(f"{name} at {context:,} tokens")
             runs = [timed(context) for _ in range(self._rounds)]
@@ -147,3 +169,12 @@ class Bench:
             speeds = 1 / (best.prefill * self._share), 1 / (best.decode * self._share)
             ceiling = read / best.decode / report.bandwidth_bytes_per_second
             report.rows.append(Row(name, context, *speeds, ceiling, best.cache * self._share, best.working))
+
+
+def _foreseen(rows: Sequence[Row], context: int) -> int:
+    """Working bytes at `context`, on the line through the last two measurements."""
+    if len(rows) < 2:
+        return sum(row.working_bytes for row in rows)
+    first, last = rows[-2:]
+    growth = max(last.working_bytes - first.working_bytes, 0)
+    return last.working_bytes + growth * (context - last.context) // (last.context - first.context)

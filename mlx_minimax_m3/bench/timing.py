@@ -24,36 +24,42 @@ class Times(NamedTuple):
     """The most bytes held besides weights and cache."""
 
 
-def measure(engine: Contender, config: TextConfig, dtype: mx.Dtype, context: int, chunk: int) -> Times:
-    """The cache before the chunk is random, since computing a long one would take minutes."""
+def measure(
+    engine: Contender, config: TextConfig, dtype: mx.Dtype, context: int, chunk: int, caches: int = 1
+) -> Times:
+    """The cache before the chunk is random, since computing a long one would take minutes.
+
+    Decoding takes turns among `caches` of that length.
+    """
     mx.random.seed(0)
     mx.synchronize()
     weights = mx.get_active_memory()
-    chunk, cache = min(chunk, context), engine.make_cache()
+    chunk = min(chunk, context)
     tokens = mx.random.randint(0, config.vocab_size, (1, chunk))
-    if context > chunk:
-        _fill(engine, cache, config, dtype, context - chunk)
+    cache = _filled(engine, config, dtype, context - chunk)
     mx.reset_peak_memory()
 
-    def advance(tokens: mx.array) -> mx.array:
+    def advance(tokens: mx.array, cache: list[Any]) -> mx.array:
         token = engine.forward(tokens, cache)[:, -1:].argmax(axis=-1)
         mx.async_eval(token)
         return token
 
     before = mx.get_active_memory()
     began = time.perf_counter()
-    token = advance(tokens)
+    token = advance(tokens, cache)
     mx.synchronize()
     prefill = time.perf_counter() - began
     working = mx.get_peak_memory() - max(before, mx.get_active_memory())
-    # The first step may grow the cache.
-    mx.eval(token := advance(token))
+    turns = [cache, *(_filled(engine, config, dtype, context) for _ in range(caches - 1))]
+    for turn in range(caches):  # the first step may grow a cache
+        mx.eval(token := advance(token, turns[turn]))
     began = time.perf_counter()
-    for _ in range(_STEPS):  # as in every engine's own loop, a step is built while the last one runs
-        last, token = token, advance(token)
+    for step in range(_STEPS):  # as in every engine's own loop, a step is built while the last one runs
+        last, token = token, advance(token, turns[step % caches])
         mx.eval(last)
     mx.synchronize()
     decode = time.perf_counter() - began
+    del turns[1:]
     return Times(prefill / chunk, decode / _STEPS, mx.get_active_memory() - weights, working)
 
 
@@ -69,8 +75,12 @@ def bandwidth() -> float:
     return matrix.nbytes / min(times)
 
 
-def _fill(engine: Contender, cache: list[Any], config: TextConfig, dtype: mx.Dtype, tokens: int) -> None:
+def _filled(engine: Contender, config: TextConfig, dtype: mx.Dtype, tokens: int) -> list[Any]:
+    cache = engine.make_cache()
+    if not tokens:
+        return cache
     kv = mx.random.normal((1, config.kv_heads, tokens, config.head_dim), dtype)
     index = mx.random.normal((1, 1, tokens, config.sparse.index_dim), dtype)
     for layer, sparse in zip(cache, config.sparse_layers, strict=True):
         mx.eval(engine.append(layer, kv, kv, index if sparse else None))
+    return cache

@@ -1,6 +1,7 @@
 import json
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import mlx.core as mx
 import pytest
@@ -9,7 +10,7 @@ from mlx.utils import tree_flatten
 
 from mlx_minimax_m3.bench import contenders, report
 from mlx_minimax_m3.bench.stand_in import REAL, stand_in
-from mlx_minimax_m3.bench.timing import Times
+from mlx_minimax_m3.bench.timing import Times, measure
 from mlx_minimax_m3.bench.traffic import cache_bytes, weight_bytes
 from mlx_minimax_m3.checkpoint.inventory import Inventory
 from mlx_minimax_m3.checkpoint.memory import MemoryPlan
@@ -60,6 +61,17 @@ def test_a_peer_that_fails_is_named_and_the_rest_stands(monkeypatch):
     assert "Not timed: mlx-lm: Received 3 parameters not in model" in table and "\nmlx-minimax-m3 " in table
 
 
+def test_ctrl_c_keeps_what_was_measured(monkeypatch):
+    def interrupted(name, source):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(contenders, "peer", interrupted)
+    result = CliRunner().invoke(main, ["bench", "--size", "narrow", "--context", "2", "--json"])
+    found = json.loads(result.stdout)
+    assert result.exit_code == 130 and "cut short" in found["skipped"][0]
+    assert [row["engine"] for row in found["rows"]] == ["mlx-minimax-m3"]
+
+
 def test_figures_that_stand_for_the_real_model_are_scaled_and_labelled(monkeypatch):
     tenth = replace(stand_in("narrow"), share=10)
     monkeypatch.setattr(command, "stand_in", lambda size, bits: tenth)
@@ -77,6 +89,32 @@ def test_figures_that_stand_for_the_real_model_are_scaled_and_labelled(monkeypat
         "3",
         "MiB",
     ]
+
+
+def test_steps_of_a_few_layers_take_turns_between_caches_and_count_one():
+    narrow, steps = stand_in("narrow"), []
+    narrow.randomise(model := narrow.model())
+
+    def forward(tokens, cache):
+        steps.append((id(cache), cache[0].offset))
+        return model(tokens, cache)
+
+    engine = contenders.ours(model, None)._replace(forward=forward)
+    one, two = (measure(engine, narrow.text, narrow.dtype, 6, 2, caches) for caches in (1, 2))
+    decoding = steps[-16:]
+    assert all(step[0] != following[0] for step, following in pairwise(decoding))
+    assert [offset for _, offset in decoding[:4]] == [7, 7, 8, 8]
+    assert two.cache == pytest.approx(one.cache, rel=0.01)
+
+
+def test_a_peer_stops_before_its_working_space_would_exhaust_the_machine(monkeypatch):
+    monkeypatch.setenv("M3_MEMORY", "2GB")
+    monkeypatch.setattr(contenders, "peer", lambda name, source: None)
+    monkeypatch.setattr(report, "measure", lambda *given, **_: Times(1, 1, 1, given[3] * 100_000))
+    found = json.loads(bench("--size", "narrow", "--json"))
+    longest = {row["engine"]: row["context"] for row in found["rows"]}
+    assert longest == {"mlx-minimax-m3": 32768, "mlx-lm": 8192, "mlx-vlm": 8192}
+    assert found["skipped"][0].startswith("mlx-lm: 32,768 tokens would take about 3.")
 
 
 def test_the_full_stand_in_is_a_tenth_of_the_real_model():
