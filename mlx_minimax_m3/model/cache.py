@@ -49,10 +49,6 @@ class LayerCache:
         self.state = [mx.pad(buffer[:, : self.offset], padding) for buffer in self.state]
         self.capacity = capacity
 
-    def trim(self, count: int) -> None:
-        """Forget the last `count` tokens."""
-        self.offset -= count
-
     def fork(self, length: int, capacity: int | None = None) -> Self:
         """An independent copy of the first `length` tokens."""
         copy = type(self)(self.block_size, self.bits)

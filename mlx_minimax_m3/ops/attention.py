@@ -13,8 +13,6 @@ from mlx_minimax_m3.config import SparseConfig
 from mlx_minimax_m3.ops.choice import operation
 from mlx_minimax_m3.ops.packing import unpack
 
-# Scores held at once. A CPU wants them to stay in its cache; a GPU wants few launches.
-_CPU_TILE, _GPU_TILE = 1 << 21, 1 << 24
 # Up to 8 queries, MLX's fused kernel takes only 32 (query, head of a group) pairs. Its fallback holds every score.
 _FUSED_ROWS, _FUSED_HEAD_ROWS = 8, 32
 _LOG2_E = math.log2(math.e)
@@ -137,9 +135,14 @@ def sparse_attention(
     return _tiled(tile, queries, (heads + widened) * top_k * block_size).astype(queries.dtype)
 
 
+def tile_scores() -> int:
+    """Scores held at once. A CPU wants them to stay in its cache; a GPU wants few launches."""
+    return 1 << 21 if _on_cpu() else 1 << 24
+
+
 def _tiled(tile: Callable[[mx.array, int], mx.array], queries: mx.array, scores_per_row: int) -> mx.array:
     """Apply `tile(rows, first row)` to a few queries at a time, so that memory does not grow with their number."""
-    step = max(1, (_CPU_TILE if _on_cpu() else _GPU_TILE) // scores_per_row)
+    step = max(1, tile_scores() // scores_per_row)
     if len(queries) <= step:
         return tile(queries, 0)
     done: list[mx.array] = []

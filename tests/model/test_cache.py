@@ -34,7 +34,7 @@ def test_trimmed_tokens_leave_no_trace(tiny_model, keep, kv_bits):
     cache = model.make_cache(kv_bits)
     feed(model, TOKENS[:keep] + [7] * 30, cache)
     for layer in cache:
-        layer.trim(30)
+        layer.offset -= 30
     logits = np.concatenate([feed(model, part, cache) for part in ([TOKENS[keep]], TOKENS[keep + 1 : 70])])
     np.testing.assert_allclose(logits, feed(model, TOKENS[:70], model.make_cache(kv_bits))[keep:], atol=1e-3)
 
@@ -47,7 +47,7 @@ def test_a_fork_and_its_source_go_their_own_ways(tiny_model, length):
     fork, other = [layer.fork(length) for layer in source], TOKENS[::-1][:20]
     # The source writes first, over rows that the fork has not yet copied.
     for layer in source:
-        layer.trim(20)
+        layer.offset -= 20
     changed = feed(model, other, source)
     forked = feed(model, TOKENS[length:90], fork)
     later = feed(model, [9], source)
