@@ -24,12 +24,13 @@ class Machine:
     """Bytes for weights, cache and working space, as the machine is set up now."""
     raised: int
     """The same once macOS's GPU limit is raised as far as is safe; elsewhere equal to `usable`."""
+    is_mac: bool = False
 
     @classmethod
     def mac(cls, total: int, limit: int | None = None) -> Self:
         """A Mac with this much memory. Without its real GPU `limit`, macOS's usual default is taken."""
         limit = limit or (total * 3 // 4 if total > 32 * GIB else total * 2 // 3)
-        return cls(total, limit, max(limit, total - max(8 * GIB, total // 16)))
+        return cls(total, limit, max(limit, total - max(8 * GIB, total // 16)), is_mac=True)
 
     @classmethod
     def current(cls) -> Self:

@@ -47,6 +47,8 @@ class MemoryPlan:
     prefill_step: int = PREFILL_STEP
     expert_cache: int | None = None
     """The pool, when routed experts are read on demand."""
+    for_mac: bool = False
+    """Count Metal's working space, even if this process has no GPU."""
 
     @classmethod
     def of(
@@ -86,7 +88,8 @@ class MemoryPlan:
         keys = min(context, config.sparse.budget) if all(config.sparse_layers) else context
         per_query = max(config.heads * keys, config.sparse.index_heads * context)
         # A tile's scores are FP32, and are held masked and as weights too.
-        tile, holds = (_CPU_TILE, 1) if mx.default_device() == mx.cpu else (_GPU_TILE, _GPU_HOLDS)
+        on_gpu = self.for_mac or mx.default_device() != mx.cpu
+        tile, holds = (_GPU_TILE, _GPU_HOLDS) if on_gpu else (_CPU_TILE, 1)
         scores = 3 * 4 * min(tile, rows * per_query)
         # MLX frees the heads and the residual stream only as the operations after them finish.
         carried = 4 * ((config.heads + config.kv_heads) * config.head_dim + config.hidden_size)
@@ -102,6 +105,10 @@ class MemoryPlan:
         """The longest conversation that fits in `memory`; 0 if the model does not fit."""
         tokens = bisect_right(range(1, self.config.context + 1), memory, key=self.peak)
         return tokens if tokens >= self._least(None) else 0
+
+    def on(self, machine: Machine) -> Self:
+        """The plan for a machine that need not be this one."""
+        return replace(self, for_mac=machine.is_mac)
 
     def streamed(self) -> Self:
         """The plan with the smallest pool that works."""

@@ -14,7 +14,7 @@ GROUP_SIZE = 64
 # Errors in these change which blocks are read and which token comes next, and they are small.
 _SENSITIVE, _SENSITIVE_BITS = ("index_q_proj", "index_k_proj", "lm_head"), 6
 # A width is worth choosing only if it leaves room for this many tokens.
-_USEFUL_CONTEXT = 8192
+_USEFUL_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -106,24 +106,30 @@ def choose(source: Inventory, machine: Machine) -> Recipe:
     """The most faithful recipe that fits; failing that, the one to run with experts read on demand."""
     if recipe := choose_resident(source, machine) or choose_streamed(source, machine):
         return recipe
-    raise MemoryPlan.of(candidates(source)[-1].apply(source)).streamed().refusal(machine, None)
+    raise MemoryPlan.of(candidates(source)[-1].apply(source)).on(machine).streamed().refusal(machine, None)
 
 
 def choose_resident(source: Inventory, machine: Machine, kv_bits: int | None = None) -> Recipe | None:
     """The most faithful recipe that fits whole, with macOS's GPU limit raised if need be."""
     plans = {recipe: MemoryPlan.of(recipe.apply(source), kv_bits) for recipe in candidates(source)}
-    for context in (min(_USEFUL_CONTEXT, source.config.text.context), 1):
-        for recipe, plan in plans.items():
-            if plan.usable_context(machine.raised) >= context:
-                return recipe
-    return None
+    return _first_useful({recipe: plan.on(machine) for recipe, plan in plans.items()}, machine.raised)
 
 
 def choose_streamed(source: Inventory, machine: Machine, kv_bits: int | None = None) -> Recipe | None:
     """The most faithful recipe that fits with experts read on demand, where bits past 4 cost speed."""
+    plans = {}
     for recipe in candidates(source):
         output = recipe.apply(source)
         widest = max((entry.bits for name, entry in output.matrices.items() if is_routed(name)), default=0)
-        if widest <= 4 and MemoryPlan.of(output, kv_bits).streamed().usable_context(machine.usable):
-            return recipe
+        if widest <= 4:
+            plans[recipe] = MemoryPlan.of(output, kv_bits).on(machine).streamed()
+    return _first_useful(plans, machine.usable)
+
+
+def _first_useful(plans: dict[Recipe, MemoryPlan], memory: int) -> Recipe | None:
+    """The first that leaves room for a conversation; failing that, the first that fits at all."""
+    for context in (_USEFUL_CONTEXT, 1):
+        for recipe, plan in plans.items():
+            if plan.usable_context(memory) >= min(context, plan.config.context):
+                return recipe
     return None

@@ -17,6 +17,8 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(?:([KMGT])I?)?B?", text.strip().upper(), re.ASCII)
     if not match:
         raise InputError(f"{text!r} is not a size; write it like 128GB or 512MB.")
+    if text.strip()[-1].isdigit() and 0 < float(match[1]) < 4096:  # nobody means so few bytes
+        raise InputError(f"{text!r} has no unit; write it like {match[1]}GB.")
     return int(float(match[1]) * 1024 ** (_PREFIXES.index(match[2]) + 1 if match[2] else 0))
 
 

@@ -60,4 +60,5 @@ class Survey:
 
 def smallest_mac(plan: MemoryPlan) -> int | None:
     """The least memory that Apple sells on which a plan fits, with the GPU limit raised."""
-    return next((size for size in MAC_SIZES if plan.usable_context(Machine.mac(size).raised)), None)
+    macs = map(Machine.mac, MAC_SIZES)
+    return next((mac.total for mac in macs if plan.on(mac).usable_context(mac.raised)), None)

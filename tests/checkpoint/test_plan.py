@@ -49,7 +49,9 @@ def test_sizes_are_read_as_mac_memory(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "GB", "-1GB", "1e9", "nan", "12 parsecs", "1,5GB", "9" * 400])
+@pytest.mark.parametrize(
+    "text", ["", "GB", "-1GB", "1e9", "nan", "12 parsecs", "1,5GB", "128", "1.5", "9" * 400]
+)
 def test_what_is_not_a_size_is_refused(text):
     with pytest.raises(InputError):
         parse_size(text)
@@ -165,7 +167,7 @@ def test_a_macs_limit_comes_from_metal_unless_overridden(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx, "device_info", lambda device: info)
-    assert Machine.current() == Machine(128 * GIB, 107 * GIB, 120 * GIB)
+    assert Machine.current() == Machine(128 * GIB, 107 * GIB, 120 * GIB, is_mac=True)
     monkeypatch.setenv("M3_MEMORY", "64GB")
     assert Machine.current().usable == 64 * GIB
 
@@ -180,10 +182,26 @@ def test_a_parent_cgroups_limit_counts(tmp_path):
 
 @pytest.mark.parametrize(
     ("memory", "recipe"),
-    [(512, KEEP), (256, KEEP), (192, Recipe(3, 4)), (128, Recipe(2, 4, 128)), (32, KEEP), (16, Recipe(4))],
+    [
+        (512, KEEP),
+        (256, KEEP),
+        (192, Recipe(3, 4)),
+        (128, Recipe(2, 4, 128)),
+        (32, KEEP),
+        (24, Recipe(4, 6)),
+        (16, Recipe(4)),
+    ],
 )
 def test_the_most_faithful_widths_are_chosen(flash, memory, recipe):
     assert choose(flash, Machine.mac(memory * GIB)) == recipe
+
+
+def test_a_plan_for_a_mac_is_the_same_wherever_it_is_made(monkeypatch):
+    shown = []
+    for device in (mx.cpu, mx.gpu):
+        monkeypatch.setattr(mx, "default_device", lambda device=device: device)
+        shown.append(CliRunner().invoke(main, ["plan", "--memory", "192GB"]).stdout)
+    assert shown[0] == shown[1] and "m3 convert --bits 3 --trunk-bits 4" in shown[0]
 
 
 def test_a_mac_that_nothing_fits_is_refused(flash):
