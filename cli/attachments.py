@@ -29,6 +29,8 @@ def attach(kind: Kind, path: Path) -> Json:
 
     A picture is read at once, so that later turns do not depend on the file. Clips are too large.
     """
+    if re.match(r"https?:/", str(path)):  # a Path keeps one slash of two
+        raise InputError(f"Addresses are not fetched; download the {kind} and give its path.")
     if kind == "video":
         from mlx_minimax_m3.chat.video import check_video
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from mlx_minimax_m3.cli.display import report
+from mlx_minimax_m3.cli.display import notify, report
 from mlx_minimax_m3.errors import M3Error, explained
 
 # Command NAME is the function NAME in cli/NAME.py. The summaries are here so that `--help` imports none.
@@ -59,8 +59,8 @@ class Commands(click.Group):
                 raise
             report(known)
             ctx.exit(1)
-        except KeyboardInterrupt:
-            click.echo(err=True)
+        except KeyboardInterrupt as stop:
+            notify(f"\nStopped. {stop}".rstrip())
             ctx.exit(130)
 
 

@@ -1,6 +1,7 @@
 """A checkpoint's config.json, as released or as re-saved by transformers, in frozen dataclasses."""
 
 import json
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,7 @@ def read_json(path: Path) -> Json:
         value = json.loads(path.read_bytes())
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object.")
@@ -94,9 +95,13 @@ class TextConfig:
         expert_layers = expert_layers or raw.get("moe_layer_freq") or [True] * layers
         if min(len(sparse_layers), len(expert_layers)) < layers:
             raise ValueError(f"its lists of layer kinds are shorter than its {layers} layers")
+        if any(kind not in (0, 1) for kind in (*sparse_layers, *expert_layers)):
+            raise ValueError("sparse_attention_freq and moe_layer_freq must be lists of 0 and 1")
         if heads % kv_heads or kv_heads % sparse.index_heads:
             raise ValueError("index heads must divide the KV heads, and KV heads the query heads")
-        rotary_dim = int(head_dim * flat.get("partial_rotary_factor", raw.get("rotary_dim", 64) / head_dim))
+        rotary_dim = int(
+            head_dim * _number(flat, "partial_rotary_factor", _size(raw, "rotary_dim", 64) / head_dim)
+        )
         if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
             raise ValueError(f"RoPE cannot rotate {rotary_dim} of a head's {head_dim} dimensions")
         if _size(raw, "num_experts_per_tok") > _size(raw, "num_local_experts"):
@@ -111,16 +116,16 @@ class TextConfig:
             kv_heads=kv_heads,
             head_dim=head_dim,
             rotary_dim=rotary_dim,
-            rope_theta=float(flat["rope_theta"]),
-            norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
+            rope_theta=_number(flat, "rope_theta"),
+            norm_eps=_number(raw, "rms_norm_eps", 1e-6),
             context=_size(raw, "max_position_embeddings"),
             dense_width=_size(raw, "dense_intermediate_size"),
             expert_width=_size(raw, "intermediate_size"),
             shared_width=_size(raw, "shared_intermediate_size"),
             experts=_size(raw, "num_local_experts"),
             experts_per_token=_size(raw, "num_experts_per_tok"),
-            routed_scale=float(raw.get("routed_scaling_factor", 2.0)),
-            activation=Activation(float(raw.get("swiglu_alpha", 1.702)), float(raw.get("swiglu_limit", 7.0))),
+            routed_scale=_number(raw, "routed_scaling_factor", 2.0),
+            activation=Activation(_number(raw, "swiglu_alpha", 1.702), _number(raw, "swiglu_limit", 7.0)),
             expert_layers=tuple(map(bool, expert_layers[:layers])),
             sparse_layers=tuple(map(bool, sparse_layers[:layers])),
             sparse=sparse,
@@ -147,6 +152,8 @@ class VisionConfig:
         flat = raw | (raw.get("img_token_compression_config") or {}) | (raw.get("rope_parameters") or {})
         if _size(flat, "hidden_size") % _size(flat, "num_attention_heads"):
             raise ValueError("the vision tower's heads must divide its hidden_size")
+        if flat.get("hidden_act", "gelu") != "gelu":
+            raise ValueError('the vision tower\'s hidden_act must be "gelu"')
         return cls(
             hidden_size=_size(flat, "hidden_size"),
             heads=_size(flat, "num_attention_heads"),
@@ -157,8 +164,8 @@ class VisionConfig:
             temporal_patch_size=_size(flat, "temporal_patch_size", 2),
             merge_size=_size(flat, "spatial_merge_size", 2),
             segment_patches=_size(flat, "vision_segment_max_frames", 4),
-            rope_theta=float(flat.get("rope_theta", 10000.0)),
-            norm_eps=float(flat.get("layer_norm_eps", 1e-5)),
+            rope_theta=_number(flat, "rope_theta", 10000.0),
+            norm_eps=_number(flat, "layer_norm_eps", 1e-5),
         )
 
 
@@ -180,7 +187,7 @@ class Config:
             return cls(text, VisionConfig.from_dict(raw["vision_config"], width))
         except KeyError as error:
             raise CheckpointError(f"config.json has no {error}.") from error
-        except (TypeError, ValueError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
             raise CheckpointError(f"config.json is not a usable MiniMax-M3 config: {error}.") from error
 
     @classmethod
@@ -243,6 +250,13 @@ _FIXED = {
 
 def _size(raw: Json, key: str, default: int | None = None) -> int:
     value = raw[key] if default is None else raw.get(key, default)
-    if type(value) is not int or value < 1:
+    if type(value) is not int or not 0 < value < 2**31:  # MLX's shapes are int32
         raise ValueError(f"{key} must be a positive whole number, not {value!r}")
     return value
+
+
+def _number(raw: Json, key: str, default: float | None = None) -> float:
+    value = raw[key] if default is None else raw.get(key, default)
+    if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
+        raise ValueError(f"{key} must be a positive number, not {value!r}")
+    return float(value)

@@ -14,7 +14,9 @@ from mlx_minimax_m3.chat.sizing import Sizing
 from mlx_minimax_m3.chat.template import Template, read_template
 from mlx_minimax_m3.chat.vocabulary import Piece, Vocabulary, too_long
 from mlx_minimax_m3.config import Config, Json, read_json
-from mlx_minimax_m3.errors import InputError
+from mlx_minimax_m3.errors import CheckpointError, InputError
+
+_SAMPLING_TYPES = {"temperature": (int, float), "top_p": (int, float), "top_k": (int,)}
 
 
 class Processor:
@@ -29,15 +31,8 @@ class Processor:
             sizing = Sizing.from_dict(_optional_json(folder / "preprocessor_config.json"), config.vision)
             self._media = MediaLoader(sizing, config.vision, lambda text: len(self._encode(text)))
         self.tokenizer, self.markers = vocabulary.tokenizer, vocabulary.markers
-        generation = _optional_json(folder / "generation_config.json")
-        ends = generation.get("eos_token_id")
-        ends = [ends] if isinstance(ends, int) else ends or []
+        ends, self.sampling_defaults = _read_generation(folder / "generation_config.json")
         self.stop_ids: frozenset[int] = frozenset([self.markers.turn_close, *ends])
-        self.sampling_defaults: Json = {
-            key: generation[key]
-            for key in ("temperature", "top_p", "top_k")
-            if generation.get(key) is not None
-        }
 
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.token_bytes(token)
@@ -145,6 +140,22 @@ class Processor:
                 start += 1
             mask[start:end] = True
         return mask & ~np.isin(ids, [markers.image, markers.video, markers.media_open, markers.media_close])
+
+
+def _read_generation(path: Path) -> tuple[list[int], Json]:
+    """The ids that end a reply, and the checkpoint's sampling settings."""
+    given = {key: value for key, value in _optional_json(path).items() if value is not None}
+    ends = given.get("eos_token_id", [])
+    ends = ends if isinstance(ends, list) else [ends]
+    if not all(type(end) is int and end >= 0 for end in ends):
+        raise CheckpointError(f"{path}: eos_token_id must be token ids, not {given['eos_token_id']!r}.")
+    sampling = {key: given[key] for key in _SAMPLING_TYPES if key in given}
+    if sampling.get("top_k") == -1:  # how vLLM and SGLang spell "off"
+        sampling["top_k"] = 0
+    for key, value in sampling.items():
+        if type(value) not in _SAMPLING_TYPES[key] or not 0 <= value < float("inf"):
+            raise CheckpointError(f"{path}: {key} cannot be {value!r}.")
+    return ends, sampling | ({"temperature": 0} if given.get("do_sample") is False else {})
 
 
 def _optional_json(path: Path) -> Json:

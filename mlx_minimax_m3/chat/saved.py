@@ -74,12 +74,14 @@ def _read(path: Path) -> Json:
         try:
             saved = json.load(file) if path.stat().st_size <= MAX_BYTES else None
         except (ValueError, RecursionError) as error:
-            raise InputError(f"Cannot load {path}: it is not a saved chat, or it is damaged.") from error
+            raise InputError(
+                f"Cannot load {path}: it is not a saved chat, or it is damaged ({error})."
+            ) from error
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise InputError(f"Cannot load {path}: it is not a saved chat.")
     if saved.get("version") != VERSION:
         raise InputError(
-            f"Cannot load {path}: its format is version {saved.get('version')}, and this m3 reads {VERSION}."
+            f"Cannot load {path}: its format is version {saved.get('version')!r}, and this m3 reads {VERSION}."
         )
     return saved
 

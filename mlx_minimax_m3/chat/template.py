@@ -30,11 +30,15 @@ _MODE_LINE = re.compile(r"(Current thinking mode: )adaptive[^\\\n'\"]*")
 def read_template(folder: Path) -> str:
     path = folder / "chat_template.jinja"
     if path.is_file():
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
     path = folder / "tokenizer_config.json"
     source = read_json(path).get("chat_template") if path.is_file() else None
     if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+        source = next(named, {}).get("template")
     if not isinstance(source, str):
         raise CheckpointError(f"{folder} has no chat template: chat_template.jinja is missing.")
     return source
@@ -51,6 +55,10 @@ class Template:
             "disabled": stand_ins[markers.think_close],
         }
         self._source = any_of(vocabulary.control).sub(lambda m: stand_ins[vocabulary.control[m[0]]], source)
+        if self._turn_open not in self._source:
+            raise CheckpointError(
+                "The chat template is empty, cut short or not MiniMax-M3's: it opens no turn."
+            )
         self._compiled = {self._source: _compile(self._source)}
 
     def render(

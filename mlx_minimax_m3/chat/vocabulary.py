@@ -1,5 +1,6 @@
 """Text to token ids, and token ids to bytes."""
 
+import codecs
 import re
 import sys
 from array import array
@@ -76,7 +77,9 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 class Vocabulary:
     def __init__(self, path: Path) -> None:
         try:
-            self.tokenizer = Tokenizer.from_file(str(path))
+            self.tokenizer = Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
         except Exception as error:  # The library raises nothing narrower.
             raise CheckpointError(f"Cannot read {path}: {error}.") from error
         self._spelling = {

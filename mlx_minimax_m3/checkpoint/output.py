@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_minimax_m3.checkpoint.tensors import DTYPES, Tensor, bytes_of
 from mlx_minimax_m3.config import Json
 
-SHARD_BYTES = 5_000_000_000
+SHARD_BYTES = 4_000_000_000  # under the 4 GiB that a FAT32 disk allows
 # Data start on a page boundary, which suits reading experts on demand. The format allows padding with spaces.
 _PAGE = 16384
 _TYPE_NAMES = {dtype: name for name, dtype in reversed(DTYPES.items())}

@@ -55,9 +55,10 @@ def locate_source(source: str | Path) -> Path | str:
         raise CheckpointError(
             f"{path} is a file; give the folder that holds config.json and the safetensors."
         )
-    if isinstance(source, str) and _HUB_ID.fullmatch(source):
-        return source
-    raise CheckpointError(f"There is no folder {path}, and that is not a hub id such as {DEFAULT_SOURCE}.")
+    name = str(source).removeprefix("https://huggingface.co/")  # as copied from a browser
+    if isinstance(source, str) and _HUB_ID.fullmatch(name):
+        return name
+    raise CheckpointError(f"There is no folder {source}, and that is not a hub id such as {DEFAULT_SOURCE}.")
 
 
 def models_folder() -> Path:

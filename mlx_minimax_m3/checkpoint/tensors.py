@@ -155,11 +155,15 @@ def locate(header: bytes, path: Path, size: int, stamp: Stamp | None = None) -> 
             first, end = entry["data_offsets"]
             tensor = Tensor(path, start + first, entry["dtype"], tuple(entry["shape"]), 0, stamp)
             tensors[name] = tensor
-            if first < 0 or end - first != tensor.nbytes:
+            numbers = first, end, *tensor.shape
+            if (
+                not all(type(number) is int and number >= 0 for number in numbers)
+                or end - first != tensor.nbytes
+            ):
                 raise ValueError(name)
             if start + end > size:
                 raise CheckpointError(f"{path} is cut short; download it again.")
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} has a damaged header; download it again.") from error
     return tensors
 

@@ -234,14 +234,30 @@ def test_a_lost_output_file_is_made_again(small, half_done, tmp_path):
     assert contents(convert(small, half_done)) == contents(convert(small, tmp_path / "whole"))
 
 
-def test_a_full_disk_is_explained_and_resumed(small, half_done, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("number", "message"), [(errno.ENOSPC, "is full"), (errno.EFBIG, "files this large")]
+)
+def test_a_full_disk_is_explained_and_resumed(small, half_done, tmp_path, monkeypatch, number, message):
     def full(*args):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise OSError(number, os.strerror(number))
 
-    with monkeypatch.context() as patch, pytest.raises(CapacityError, match="is full"):
+    with monkeypatch.context() as patch, pytest.raises(CapacityError, match=message):
         patch.setattr(output.Output, "write", full)
         convert(small, half_done)
     assert contents(convert(small, half_done)) == contents(convert(small, tmp_path / "whole"))
+
+
+def test_ctrl_c_says_how_to_carry_on(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(output.Output, "write", lambda *args: signal.default_int_handler(signal.SIGINT, None))
+    result = CliRunner().invoke(main, ["convert", str(small), str(tmp_path / "out")])
+    assert result.exit_code == 130 and result.stderr.endswith("Stopped. The same command carries on.\n")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja"])
+def test_a_source_that_could_not_chat_is_refused_before_the_work(small, tmp_path, name):
+    source = shutil.copytree(small, tmp_path / "source", ignore=shutil.ignore_patterns(name))
+    result = CliRunner().invoke(main, ["convert", str(source), str(tmp_path / "out")])
+    assert result.exit_code == 1 and name in result.stderr and not (tmp_path / "out").exists()
 
 
 def test_the_disk_is_checked_first(small, tmp_path, monkeypatch):

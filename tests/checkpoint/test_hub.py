@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from mlx_minimax_m3.checkpoint.convert import Conversion
 from mlx_minimax_m3.checkpoint.origin import open_origin
 from mlx_minimax_m3.checkpoint.recipe import Recipe
-from mlx_minimax_m3.checkpoint.source import find_model
+from mlx_minimax_m3.checkpoint.source import find_model, locate_source
 from mlx_minimax_m3.cli import convert as command
 from mlx_minimax_m3.cli.main import main
 from mlx_minimax_m3.errors import CapacityError, CheckpointError
@@ -156,3 +156,7 @@ def test_a_large_download_needs_consent_and_a_folder_does_not(hub, source, tmp_p
     assert not hub.downloads and not (tmp_path / "0").exists()
     for arguments in ([ID, next(folders), "--yes"], [str(source), next(folders)]):
         assert CliRunner().invoke(main, ["convert", *arguments]).exit_code == 0
+
+
+def test_the_address_of_a_models_page_is_its_id():
+    assert locate_source(f"https://huggingface.co/{ID}") == ID

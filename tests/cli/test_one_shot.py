@@ -75,6 +75,7 @@ def test_piped_text_attaches_nothing_and_runs_no_command(model, picture):
         (["--image", "gone\x1b[2J.png", "hi"], b"", "gone␛[2J.png: No such file"),
         (["--image", "cut.png", "hi"], b"", "cut.png"),
         (["--video", "notes.txt", "hi"], b"", "notes.txt"),
+        (["--image", "https://example.com/cat.png", "hi"], b"", "not fetched"),
         (["--temperature", "-1", "hi"], b"", "temperature must be"),
         (["hi"], b"\x89PNG\r\n", "not UTF-8"),
         (["hi"], b"a\0b", "not UTF-8"),
