@@ -4,7 +4,7 @@ import os
 import sys
 import termios
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
@@ -61,7 +61,13 @@ def _history() -> History:
     except OSError as error:
         notify(f"History will not be kept in {path}: {error.strerror}.")
         return InMemoryHistory()
-    return FileHistory(path)
+    return _History(path)
+
+
+class _History(FileHistory):
+    def store_string(self, string: str) -> None:
+        with suppress(OSError):  # a full disk must not cost the message
+            super().store_string(string)
 
 
 @contextmanager

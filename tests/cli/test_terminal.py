@@ -77,6 +77,15 @@ def test_editing_pasting_completion_and_history(start, tmp_path):
     assert "remembered" in terminal.lines
 
 
+def test_a_message_is_answered_when_the_history_cannot_take_it(start, tmp_path):
+    terminal = start()
+    terminal.enter("say first")
+    (tmp_path / "home" / "history").unlink()
+    (tmp_path / "home" / "history").mkdir()
+    terminal.enter("say second")
+    assert "second" in terminal.lines
+
+
 def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(start):
     terminal = start()
     terminal.child.send("for ever\r")
