@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from mlx_minimax_m3.checkpoint.hub import Repository, ask_hub, split_id
 from mlx_minimax_m3.checkpoint.machine import Machine, require_disk
@@ -47,6 +48,9 @@ def download_model(name: str, notify: Callable[[str], None]) -> Path:
     size = sum(map(repository.download_size, files))
     require_disk(cache, size, f"Downloading {name}")
     notify(f"Downloading {name} ({format_disk(size)}) into {cache}.")
+    # One at a time: Ctrl-C would wait for each of the gigabytes that snapshot_download's threads have begun.
+    for shard in repository.shards:
+        ask_hub(name, partial(hf_hub_download, repository_id, shard, revision=repository.revision))
     return Path(
         ask_hub(name, lambda: snapshot_download(repository_id, revision=revision, allow_patterns=files))
     )

@@ -2,12 +2,14 @@
 
 import itertools
 import shutil
+import threading
 import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from huggingface_hub import file_download
 
 from mlx_minimax_m3.checkpoint.convert import Conversion
 from mlx_minimax_m3.checkpoint.origin import open_origin
@@ -160,3 +162,16 @@ def test_a_large_download_needs_consent_and_a_folder_does_not(hub, source, tmp_p
 
 def test_the_address_of_a_models_page_is_its_id():
     assert locate_source(f"https://huggingface.co/{ID}") == ID
+
+
+def test_weights_are_downloaded_on_the_thread_that_ctrl_c_reaches(hub, monkeypatch):
+    threads, fetch = set(), file_download.http_get
+
+    def watched(url, *args, **options):
+        if url.endswith(".safetensors"):
+            threads.add(threading.current_thread())
+        return fetch(url, *args, **options)
+
+    monkeypatch.setattr(file_download, "http_get", watched)
+    find_model(ID, print)
+    assert threads == {threading.main_thread()}
