@@ -9,21 +9,19 @@ import mlx.nn as nn
 from mlx_minimax_m3.checkpoint.binding import Binding, Checkpoint
 from mlx_minimax_m3.checkpoint.names import is_router
 from mlx_minimax_m3.checkpoint.stored import PARTS, parts_of
-from mlx_minimax_m3.checkpoint.tensors import Reader, Tensor, lazy_reader, read_nothing, read_now
+from mlx_minimax_m3.checkpoint.tensors import Reader, Tensor, read_nothing, read_now
 from mlx_minimax_m3.model.model import Model
 
 Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all."""
 
 
-def load_model(
-    folder: str | Path | Checkpoint, *, lazy: bool = False, progress: Progress | None = None
-) -> Model:
-    """Load a model, converted or as released. With `lazy`, a weight is read when it is first evaluated."""
+def load_model(folder: str | Path | Checkpoint, *, progress: Progress | None = None) -> Model:
+    """Load a model, converted or as released."""
     checkpoint = folder if isinstance(folder, Checkpoint) else Checkpoint.open(Path(folder))
     checkpoint.require_loadable()
     model = Model(checkpoint.config)
-    fill(model, checkpoint, read=lazy_reader() if lazy else read_now, progress=progress)
+    fill(model, checkpoint, progress=progress)
     model.eval()
     return model
 

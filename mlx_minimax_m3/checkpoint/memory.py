@@ -15,6 +15,7 @@ from mlx_minimax_m3.checkpoint.sizes import format_size
 from mlx_minimax_m3.config import TextConfig
 from mlx_minimax_m3.errors import CapacityError
 from mlx_minimax_m3.model.cache import capacity_for
+from mlx_minimax_m3.ops.attention import tile_scores
 from mlx_minimax_m3.ops.packing import row_bytes
 
 PREFILL_STEP = 2048
@@ -26,8 +27,6 @@ MIN_CONTEXT = 1024
 _STREAMED_STEPS = (8192, 4096)
 # The conversation that the default pool leaves room for.
 _STREAMED_CONTEXT = 32768
-# Scores that one tile of attention or selection holds, as in ops/attention.py.
-_CPU_TILE, _GPU_TILE = 1 << 21, 1 << 24
 # A Metal command buffer frees no temporary until it ends, so it holds about this many times what a CPU does.
 _GPU_HOLDS = 3
 
@@ -89,8 +88,8 @@ class MemoryPlan:
         per_query = max(config.heads * keys, config.sparse.index_heads * context)
         # A tile's scores are FP32, and are held masked and as weights too.
         on_gpu = self.for_mac or mx.default_device() != mx.cpu
-        tile, holds = (_GPU_TILE, _GPU_HOLDS) if on_gpu else (_CPU_TILE, 1)
-        scores = 3 * 4 * min(tile, rows * per_query)
+        holds = _GPU_HOLDS if on_gpu else 1
+        scores = 3 * 4 * min(tile_scores(), rows * per_query)
         # MLX frees the heads and the residual stream only as the operations after them finish.
         carried = 4 * ((config.heads + config.kv_heads) * config.head_dim + config.hidden_size)
         # One layer at a time holds both its old buffers and its grown ones.

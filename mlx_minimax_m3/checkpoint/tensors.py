@@ -1,4 +1,4 @@
-"""Where tensors lie in safetensors files, and three ways to turn them into arrays.
+"""Where tensors lie in safetensors files, and two ways to turn them into arrays.
 
 `mx.load` reads a tensor whole and stacks experts by copying them. Byte ranges let one expert, or one rank's
 rows, be read straight into its place.
@@ -12,9 +12,8 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -230,29 +229,6 @@ def read_now(tensors: Sequence[Tensor]) -> mx.array:
 def read_nothing(tensors: Sequence[Tensor]) -> mx.array:
     """Unevaluated zeros of the right type and shape, for when only those matter."""
     return mx.zeros((len(tensors), *tensors[0].shape), DTYPES[tensors[0].dtype])
-
-
-def lazy_reader() -> Reader:
-    """A reader of contiguous tensors whose arrays read their files when first evaluated."""
-
-    @cache
-    def contents(path: Path) -> tuple[np.ndarray, list[tuple[Tensor, mx.array]]]:
-        arrays = cast(dict[str, mx.array], mx.load(str(path), format="safetensors"))
-        pairs = sorted(
-            ((t, arrays[name]) for name, t in read_header(path).items()), key=lambda p: p[0].offset
-        )
-        return np.array([tensor.offset for tensor, _ in pairs]), pairs
-
-    def one(tensor: Tensor) -> mx.array:
-        offsets, pairs = contents(tensor.file)
-        whole, array = pairs[int(offsets.searchsorted(tensor.offset, "right")) - 1]
-        # A stack can pass the 2^31 elements that one axis holds, so it is cut by rows.
-        rows = array.reshape(-1, whole.shape[-1] if len(whole.shape) > 1 else 1).view(mx.uint8)
-        first = (tensor.offset - whole.offset) // rows.shape[1]
-        part = rows[first : first + tensor.nbytes // rows.shape[1]]
-        return part.view(DTYPES[tensor.dtype]).reshape(tensor.shape)
-
-    return lambda tensors: mx.stack([one(tensor) for tensor in tensors])
 
 
 def _stamp(descriptor: int) -> Stamp:

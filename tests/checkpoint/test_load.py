@@ -32,11 +32,6 @@ def test_a_format_computes_what_its_values_do(pack, name):
     np.testing.assert_allclose(logits_of(packed), logits_of(twin), atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "int4", "mlx-packed-shared", "omlx"])
-def test_a_lazy_model_reads_the_same_weights(pack, name):
-    np.testing.assert_array_equal(logits_of(pack(name)[0], lazy=True), logits_of(pack(name)[0]))
-
-
 @pytest.mark.parametrize("name", ["transformers-names", "flat-fused"])
 def test_other_names_reach_the_vision_tower(pack, name):
     picture = np.random.default_rng(0).integers(0, 256, (1, 28, 56, 3), np.uint8)

@@ -9,8 +9,8 @@ TOKENS = mx.array([[(7 * i * i + 3) % 500 for i in range(40)]])
 """Past the tiny config's block budget."""
 
 
-def logits_of(folder, **options):
-    return np.array(load_model(folder, **options)(TOKENS).astype(mx.float32))
+def logits_of(folder):
+    return np.array(load_model(folder)(TOKENS).astype(mx.float32))
 
 
 def contents(folder):
