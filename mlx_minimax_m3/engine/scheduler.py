@@ -64,7 +64,7 @@ class Engine(Backend):
         self.sampling = Sampling(**processor.sampling_defaults)
         self.prefixes = PrefixCache(runner, limits.context, limits.cache, limits.kept)
         self._drafter, self._disk, self._drafts = drafter, disk, DraftBudget()
-        self._sight = Sight(runner.model)
+        self._sight = Sight(runner.model, limits.context)
         self._grammars = Grammars(processor, runner.model.config.text.vocab_size)
         self._waiting: list[Reply] = []
         self._running: list[Reply] = []

@@ -9,17 +9,17 @@ import numpy as np
 from mlx_minimax_m3.chat.prompt import Placement
 from mlx_minimax_m3.model.model import Model
 
-# About 70 pictures of 576 tokens at full size.
-_REMEMBERED_BYTES = 512 << 20
+# About ten photos, and 480 MiB at full size.
+_REMEMBERED_TOKENS = 40_960
 # Tokens in one pass of the tower. A larger picture goes through alone.
 _BATCH_TOKENS = 2048
 
 
 class Sight:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, context: int = _REMEMBERED_TOKENS) -> None:
+        """A short `context` means little memory to spare, so no more tokens than that are remembered."""
+        self._model, self._room = model, min(context, _REMEMBERED_TOKENS)
         self._seen: OrderedDict[bytes, mx.array] = OrderedDict()
-        self._bytes = 0
 
     def between(self, media: Sequence[Placement], start: int, end: int) -> list[tuple[np.ndarray, mx.array]]:
         """What `Model.embed` needs for positions `start` to `end` of a prompt."""
@@ -33,8 +33,8 @@ class Sight:
             first, last = np.searchsorted(place.slots, [start, end]).tolist()
             if first < last:
                 found.append((place.slots[first:last] - start, self._seen[place.media.digest][first:last]))
-        while self._bytes > _REMEMBERED_BYTES and len(self._seen) > 1:
-            self._bytes -= self._seen.popitem(last=False)[1].nbytes
+        while self._room < 0 and len(self._seen) > 1:
+            self._room += len(self._seen.popitem(last=False)[1])
         return found
 
     def _encode(self, batch: Sequence[Placement]) -> None:
@@ -45,7 +45,7 @@ class Sight:
         mx.eval(pieces)
         for place, piece in zip(batch, pieces, strict=True):
             self._seen[place.media.digest] = piece
-            self._bytes += piece.nbytes
+            self._room -= len(piece)
 
 
 def _batches(media: Sequence[Placement]) -> Iterator[list[Placement]]:

@@ -198,3 +198,13 @@ def test_a_failure_of_the_gpu_names_its_remedy(engine, monkeypatch):
     monkeypatch.setattr(engine.runner, "forward", fails)
     error = run(engine, request(random_prompt(4))).events[-1]
     assert isinstance(error, M3Error) and "Insufficient Memory" in str(error) and "--context" in str(error)
+
+
+def test_no_more_of_pictures_is_remembered_than_the_context_holds(make_engine, monkeypatch):
+    engine, encoded = make_engine(context=64, prompt_cache=0), []
+    see = type(engine.runner.model).see
+    monkeypatch.setattr(type(engine.runner.model), "see", lambda *both: encoded.append(1) or see(*both))
+    others = ["blue", "green", "black", "white", "yellow"]  # of 12 tokens each
+    for colour in ["red", "red", *others, "yellow", "red"]:
+        run(engine, request(about(engine, colour), 1))
+    assert len(encoded) == 1 + len(others) + 1
