@@ -8,6 +8,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_minimax_m3.config import VisionConfig
+from mlx_minimax_m3.ops.attention import unmasked_attention
 from mlx_minimax_m3.ops.matrix import Matrix
 
 # CLIP's statistics, for pixels from 0 to 1.
@@ -65,7 +66,6 @@ class VisionAttention(nn.Module):
 
     def __call__(self, x: mx.array, cos: mx.array, sin: mx.array, ends: Sequence[int]) -> mx.array:
         q, k, v = (p(x).reshape(len(x), self.heads, -1) for p in (self.q_proj, self.k_proj, self.v_proj))
-        scale = q.shape[-1] ** -0.5
         q, k, v = (part.swapaxes(0, 1)[None] for part in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
         fused = mx.default_device() == mx.gpu and q.shape[-1] in _FUSED_HEADS
         outs: list[mx.array] = []
@@ -76,7 +76,7 @@ class VisionAttention(nn.Module):
                 if first > start:
                     mx.eval(outs[-1])
                 tile = q[:, :, first : min(first + step, end)]
-                outs.append(mx.fast.scaled_dot_product_attention(tile, keys, values, scale=scale))
+                outs.append(unmasked_attention(tile, keys, values))
         return self.out_proj(mx.concatenate(outs, axis=2)[0].swapaxes(0, 1).reshape(len(x), -1))
 
 

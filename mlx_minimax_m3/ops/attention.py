@@ -68,6 +68,14 @@ def dense_attention(queries: mx.array, kv: mx.array, start: int) -> mx.array:
     return _tiled(tile, queries, heads * (start + rows)).astype(queries.dtype)
 
 
+def unmasked_attention(queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+    """The vision tower's. All are [1, heads, rows, dim]."""
+    if not _on_cpu():
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=queries.shape[-1] ** -0.5)
+    weights, totals = _softmax(_scaled(queries) @ keys.swapaxes(2, 3), (3,))
+    return (weights @ values / totals).astype(queries.dtype)
+
+
 @operation
 def select_blocks(
     index_queries: mx.array, index_keys: mx.array, start: int, sparse: SparseConfig
