@@ -15,6 +15,8 @@ from mlx_minimax_m3.ops.packing import unpack
 
 # Up to 8 queries, MLX's fused kernel takes only 32 (query, head of a group) pairs. Its fallback holds every score.
 _FUSED_ROWS, _FUSED_HEAD_ROWS = 8, 32
+# Past this many index keys, a tile takes them in spans. With fewer queries instead, it would reread them more often.
+_SPAN = 1 << 14
 _LOG2_E = math.log2(math.e)
 
 
@@ -92,14 +94,22 @@ def select_blocks(
     def tile(q: mx.array, first: int) -> mx.array:
         own = mx.arange(start + first, start + first + len(q))[:, None, None] // size
         past = (start + first + len(q) - 1) // size
-        scores = q.reshape(-1, dim).astype(mx.float32) @ keys[: past * size].T
-        scores = scores.reshape(len(q), heads, past, size).max(axis=-1)
-        scores = mx.where(mx.arange(past) > own - sparse.local_blocks, -mx.inf, scores)
+        flat = q.reshape(-1, dim).astype(mx.float32)
+        span = max(tile_scores() // (len(flat) * size), 1)
+        spans: list[mx.array] = []
+        for block in range(0, past, span):
+            some = keys[block * size : min(block + span, past) * size]
+            scores = (mx.depends(flat, spans[-1]) if spans else flat) @ some.T
+            spans.append(scores.reshape(len(q), heads, -1, size).max(axis=-1))
+        scores = mx.where(
+            mx.arange(past) > own - sparse.local_blocks, -mx.inf, mx.concatenate(spans, axis=-1)
+        )
         best = mx.argsort(-scores, axis=-1)[..., : max(sparse.top_k - sparse.local_blocks, 0)]
         local = (own - mx.arange(min(sparse.local_blocks, sparse.top_k))).astype(mx.uint32)
         return mx.concatenate([best, mx.broadcast_to(local, (len(q), heads, local.shape[-1]))], axis=-1)
 
-    return mx.stop_gradient(_tiled(tile, mx.stop_gradient(index_queries), heads * (start + rows)))
+    held = max(min(start + rows, _SPAN), (start + rows) // size)
+    return mx.stop_gradient(_tiled(tile, mx.stop_gradient(index_queries), heads * held))
 
 
 @operation
