@@ -132,22 +132,25 @@ def sparse_attention(
     pool = kv.reshape(-1, block_size, kv.shape[-1])
     first_block = mx.arange(groups, dtype=mx.uint32)[:, None] * per_head
 
-    def times_blocks(x: mx.array, ids: mx.array, transpose: bool) -> mx.array:
-        source = pool if pool.dtype == dtype else unpack(pool[ids], dim, dtype)
-        source = source.swapaxes(-1, -2) if transpose else source
-        return mx.gather_mm(x, source, rhs_indices=ids) if pool.dtype == dtype else x @ source
+    def blocks_times(ids: mx.array, x: mx.array) -> mx.array:
+        return mx.gather_mm(pool, x, ids) if pool.dtype == dtype else unpack(pool[ids], dim, dtype) @ x
+
+    def times_blocks(x: mx.array, ids: mx.array) -> mx.array:
+        return mx.gather_mm(x, pool, None, ids) if pool.dtype == dtype else x @ unpack(pool[ids], dim, dtype)
 
     def tile(q: mx.array, first: int) -> mx.array:
         count = len(q)
         chosen = blocks[first : first + count]
-        key_at = chosen[..., None, None] * block_size + mx.arange(block_size)
+        key_at = chosen[..., None, None] * block_size + mx.arange(block_size)[:, None]
         hidden = key_at > mx.arange(start + first, start + first + count).reshape(-1, 1, 1, 1, 1)
         ids = chosen + first_block
-        # [count, groups, top_k, heads in a group, block_size]
-        scores = times_blocks(_scaled(q).reshape(count, groups, 1, -1, dim), ids, True) + _hide(hidden)
-        weights, totals = _softmax(scores, (2, 4))
-        out = times_blocks(weights.astype(dtype), ids + groups * per_head, False).astype(mx.float32)
-        return (out.sum(axis=2, keepdims=True) / totals).reshape(count, heads, dim)
+        # [count, groups, top_k, block_size, heads in a group]
+        scores = blocks_times(ids, _scaled(q).reshape(count, groups, 1, -1, dim).swapaxes(3, 4)) + _hide(
+            hidden
+        )
+        weights, totals = _softmax(scores, (2, 3))
+        out = times_blocks(weights.astype(dtype).swapaxes(3, 4), ids + groups * per_head).astype(mx.float32)
+        return (out.sum(axis=2) / totals.reshape(count, groups, -1, 1)).reshape(count, heads, dim)
 
     widened = 0 if pool.dtype == dtype else groups * dim // 4
     return _tiled(tile, queries, (heads + widened) * top_k * block_size).astype(queries.dtype)
