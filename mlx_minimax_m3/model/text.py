@@ -70,11 +70,13 @@ class Attention(nn.Module):
             matrices += [self["index_q_proj"], self["index_k_proj"]]
             norms += [self["index_q_norm"]["weight"], self["index_k_norm"]["weight"]]
         heads = make_heads(project(x, matrices), norms, batch.positions, self.config, caches[0].bits)
-        parts = [batch.split(heads.queries), batch.split(heads.kv, 1)]
-        if heads.index_queries is not None and heads.index_keys is not None:
-            parts += [batch.split(heads.index_queries), batch.split(heads.index_keys, 1)]
-        outs = [(batch.attend or self._attend)(*sequence) for sequence in zip(caches, *parts, strict=True)]
-        return self["o_proj"](mx.concatenate(outs).reshape(len(x), -1))
+        attend_in, parts = batch.attend or self._attend, [part for part in heads if part is not None]
+        if len(caches) == 1:
+            out = attend_in(caches[0], *parts)
+        else:  # queries have their rows first, and what is cached has them second
+            each = map(batch.split, parts, (0, 1, 0, 1))
+            out = mx.concatenate([attend_in(*sequence) for sequence in zip(caches, *each, strict=True)])
+        return self["o_proj"](out.reshape(len(x), -1))
 
     def _attend(self, cache: LayerCache, queries: mx.array, kv: mx.array, *index: mx.array) -> mx.array:
         start = cache.offset
@@ -140,7 +142,7 @@ class Moe(nn.Module):
         experts, weights = route(
             x, self["gate"]["weight"], self["e_score_correction_bias"], self.top_k, self.scale
         )
-        return self.switch_mlp.mix(x, experts, weights, self["shared_experts"].glu)
+        return self["switch_mlp"].mix(x, experts, weights, self["shared_experts"].glu)
 
 
 class Layer(nn.Module):

@@ -130,13 +130,14 @@ def sparse_attention(
         kv = unpack(kv[:, : used * block_size], dim, dtype)
     per_head = kv.shape[1] // block_size
     pool = kv.reshape(-1, block_size, kv.shape[-1])
+    ready = pool.dtype == dtype
     first_block = mx.arange(groups, dtype=mx.uint32)[:, None] * per_head
 
     def blocks_times(ids: mx.array, x: mx.array) -> mx.array:
-        return mx.gather_mm(pool, x, ids) if pool.dtype == dtype else unpack(pool[ids], dim, dtype) @ x
+        return mx.gather_mm(pool, x, lhs_indices=ids) if ready else unpack(pool[ids], dim, dtype) @ x
 
     def times_blocks(x: mx.array, ids: mx.array) -> mx.array:
-        return mx.gather_mm(x, pool, None, ids) if pool.dtype == dtype else x @ unpack(pool[ids], dim, dtype)
+        return mx.gather_mm(x, pool, rhs_indices=ids) if ready else x @ unpack(pool[ids], dim, dtype)
 
     def tile(q: mx.array, first: int) -> mx.array:
         count = len(q)
@@ -152,7 +153,7 @@ def sparse_attention(
         out = times_blocks(weights.astype(dtype).swapaxes(3, 4), ids + groups * per_head).astype(mx.float32)
         return (out.sum(axis=2) / totals.reshape(count, groups, -1, 1)).reshape(count, heads, dim)
 
-    widened = 0 if pool.dtype == dtype else groups * dim // 4
+    widened = 0 if ready else groups * dim // 4
     return _tiled(tile, queries, (heads + widened) * top_k * block_size).astype(queries.dtype)
 
 

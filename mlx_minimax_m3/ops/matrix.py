@@ -41,10 +41,20 @@ class Matrix(nn.Module):
         self.lora_scale = 0.0
 
     quant: Quant | None
+    memo: Any = None
+    """What the kernels have worked out about it, since they ask a dozen times a layer. Any change forgets it."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        vars(self).pop("memo", None)
+        super().__setitem__(key, value)
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        vars(self).pop("memo", None)
+        super().__setattr__(key, value)
 
     def set_quant(self, quant: Quant | None) -> None:
         # nn.Module would take a tuple for a list of parameters.
-        object.__setattr__(self, "quant", quant)
+        vars(self).update(quant=quant, memo=None)
 
     @classmethod
     def unloaded(cls, *shape: int) -> Self:

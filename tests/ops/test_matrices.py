@@ -151,3 +151,11 @@ def test_router_ties_go_to_the_lower_expert_and_nan_picks_real_ones(ran):
     assert experts[0].tolist() == [37, 100, 0, 1] and weights[0].tolist() == [0.5] * 4
     assert len(set(experts[1].tolist())) == 4 and experts.max() < 128
     assert ran["top_experts"] == 1
+
+
+@pytest.mark.parametrize("change", [setattr, lambda matrix, *pair: matrix.update(dict([pair]))])
+def test_a_kernel_sees_weights_that_were_replaced_after_it_ran(ran, change):
+    x, matrix = mx.ones((1, 32)), Matrix(mx.ones((4, 32)))
+    assert project(x, [matrix])[0].tolist() == [[32] * 4]
+    change(matrix, "weight", mx.full((8, 32), 2.0))
+    assert project(x, [matrix])[0].tolist() == [[64] * 8] and ran["project"] == 2

@@ -46,26 +46,18 @@ def gather(matrices: Iterable[Matrix], inputs: list[mx.array]) -> tuple[int, ...
     """Add the matrices' buffers to `inputs`, and return their places in FORMS."""
     numbers = []
     for matrix in matrices:
-        # This runs a dozen times a layer, and a Module is a dict whose attributes are slow.
-        weight = matrix["weight"]
-        known = matrix.__dict__.get("_form")
-        if (
-            known is None
-            or known[0] != weight.shape
-            or known[1] != len(matrix)
-            or known[2] is not matrix.quant
-        ):
-            known = matrix.__dict__["_form"] = (weight.shape, len(matrix), matrix.quant, *_learn(matrix))
-        numbers.append(known[3])
-        inputs += map(matrix.__getitem__, known[4])
+        number, buffers = matrix.memo or _learn(matrix)
+        numbers.append(number)
+        inputs += buffers
     return tuple(numbers)
 
 
-def _learn(matrix: Matrix) -> tuple[int, list[str]]:
+def _learn(matrix: Matrix) -> tuple[int, list[mx.array]]:
     form = Form.of(matrix)
     if form not in FORMS:
         FORMS.append(form)
-    return FORMS.index(form), [part for part, _ in form.parts]
+    memo = vars(matrix)["memo"] = FORMS.index(form), [matrix[part] for part, _ in form.parts]
+    return memo
 
 
 def declare(forms: Mapping[str, Form]) -> tuple[str, dict[str, mx.Dtype]]:
