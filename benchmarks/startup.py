@@ -1,27 +1,22 @@
-"""From starting a command to its end: one token from the bundled demo, and `--help`."""
+"""From starting a command in the terminal to its end, beside the peers' commands."""
 
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.models import narrow_checkpoint
+from benchmarks.serve import words
 from tests.support.checkpoints import DEMO
 
-ROUNDS = 5
-ONE_TOKEN = ["--model", DEMO, "--max-tokens", "1"]
-COMMANDS = {
-    "one token": {
-        "ours": ["m3", "chat", *ONE_TOKEN, "Hello"],
-        "mlx-lm": ["mlx_lm.generate", *ONE_TOKEN, "--prompt", "Hello"],
-        "mlx-vlm": ["mlx_vlm.generate", *ONE_TOKEN, "--prompt", "Hello"],
-    },
-    "--help": {
-        "ours": ["m3", "--help"],
-        "mlx-lm": ["mlx_lm.generate", "--help"],
-        "mlx-vlm": ["mlx_vlm.generate", "--help"],
-    },
-}
+ROUNDS = 3
+PROGRAMS = (["m3", "chat"], ["mlx_lm.generate"], ["mlx_vlm.generate"])
+
+
+def one_token(model, prompt):
+    return [[*program, "--model", model, "--max-tokens", "1", "--prompt", prompt] for program in PROGRAMS]
 
 
 def seconds(program, *arguments):
@@ -34,14 +29,18 @@ def seconds(program, *arguments):
 
 def main():
     print("task | seconds: ours, mlx-lm, mlx-vlm, gain")
-    for task, commands in COMMANDS.items():
-        rounds = [[seconds(*command) for command in commands.values()] for _ in range(ROUNDS)]
-        times = list(map(min, zip(*rounds, strict=True)))
-        print(
-            task,
-            ", ".join(f"{best:.2f}" for best in times) + f", {min(times[1:]) / times[0]:.1f}x",
-            sep=" | ",
-        )
+    with tempfile.TemporaryDirectory() as scratch:
+        narrow = narrow_checkpoint(Path(scratch), num_attention_heads=16, num_key_value_heads=1)
+        tasks = {
+            "--help": [[program[0], "--help"] for program in PROGRAMS],
+            "one token from the demo": one_token(DEMO, "Hello"),
+            "one token after 7,000": one_token(narrow, words(7000, "terminal")["content"]),
+        }
+        for task, commands in tasks.items():
+            rounds = [[seconds(*command) for command in commands] for _ in range(ROUNDS)]
+            times = list(map(min, zip(*rounds, strict=True)))
+            cells = *(f"{best:.2f}" for best in times), f"{min(times[1:]) / times[0]:.1f}x"
+            print(task, ", ".join(cells), sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,8 @@ def select_blocks(
         own = mx.arange(start + first, start + first + len(q))[:, None, None] // size
         past = (start + first + len(q) - 1) // size
         flat = q.reshape(-1, dim).astype(mx.float32)
-        span = max(tile_scores() // (len(flat) * size), 1)
+        # A span takes so few operations that MLX has about four times as many under way as it has tiles.
+        span = max(tile_scores() // (4 * len(flat) * size), 1)
         spans: list[mx.array] = []
         for block in range(0, past, span):
             some = keys[block * size : min(block + span, past) * size]
