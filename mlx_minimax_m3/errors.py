@@ -21,6 +21,14 @@ class CapacityError(M3Error):
     """The job needs more memory, disk or queue space than there is."""
 
 
+def require_format(what: object, found: object, known: int) -> None:
+    """Refuse what a later release has stored."""
+    if found != known:
+        raise CheckpointError(
+            f"{what} has format {found}, and only {known} is known; upgrade mlx-minimax-m3."
+        )
+
+
 def explained(error: Exception) -> Exception:
     """A failure of the GPU as a message with its remedy. Any other error comes back as it is."""
     if "[METAL] Command buffer execution failed" not in (text := str(error)):

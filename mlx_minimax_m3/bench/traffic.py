@@ -1,8 +1,8 @@
 """The bytes that one decoded token must read. Bandwidth divided by them is a ceiling on speed."""
 
 from mlx_minimax_m3.checkpoint.inventory import Inventory
+from mlx_minimax_m3.checkpoint.memory import MemoryPlan
 from mlx_minimax_m3.checkpoint.names import is_routed, is_vision
-from mlx_minimax_m3.ops.packing import row_bytes
 
 
 def weight_bytes(model: Inventory) -> int:
@@ -17,12 +17,7 @@ def weight_bytes(model: Inventory) -> int:
 
 def cache_bytes(model: Inventory, context: int, kv_bits: int | None) -> int:
     """A sparse layer reads its selected keys and values, and all index keys to select them."""
-    text, sparse = model.config.text, model.config.text.sparse
-
-    def row(dim: int) -> int:
-        return row_bytes(dim, kv_bits) if kv_bits else dim * model.itemsize
-
-    selected = min(context, sparse.budget) * 2 * text.kv_heads * row(text.head_dim)
-    selecting = context * row(sparse.index_dim) * (context > sparse.budget)
-    whole = context * 2 * text.kv_heads * text.head_dim * model.itemsize
-    return sum(selected + selecting if is_sparse else whole for is_sparse in text.sparse_layers)
+    plan, text = MemoryPlan.of(model, kv_bits), model.config.text
+    budget, (kv, index), (dense, _) = text.sparse.budget, plan.token_rows(True), plan.token_rows(False)
+    selected, selecting = min(context, budget) * kv, context * index * (context > budget)
+    return sum(selected + selecting if sparse else context * dense for sparse in text.sparse_layers)

@@ -17,7 +17,7 @@ from mlx_minimax_m3.checkpoint.output import sync, write_json
 from mlx_minimax_m3.checkpoint.sharding import Share
 from mlx_minimax_m3.checkpoint.tensors import FLOATS, Tensor, bytes_of, read_header, read_now
 from mlx_minimax_m3.config import Json, read_json
-from mlx_minimax_m3.errors import CheckpointError
+from mlx_minimax_m3.errors import CheckpointError, require_format
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapters.safetensors"
 FORMAT_VERSION = 1
@@ -157,11 +157,8 @@ def _read_config(path: Path) -> tuple[float, Json | None]:
     if (kind := config.get("fine_tune_type", "lora")) != "lora":
         raise CheckpointError(f"{path} has the fine_tune_type {kind!r}; only LoRA adapters can be loaded.")
     record = config.get(RECORD)
-    if isinstance(record, dict) and record.get("format") != FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path} has format {record.get('format')}, and only {FORMAT_VERSION} is known; "
-            "upgrade mlx-minimax-m3."
-        )
+    if isinstance(record, dict):
+        require_format(path, record.get("format"), FORMAT_VERSION)
     try:
         scale = float(config["lora_parameters"]["scale"])
         base = record and {key: record["base"][key] for key in ("name", "identity", "merged")}

@@ -13,7 +13,7 @@ from mlx_minimax_m3.checkpoint.names import by_module, is_drafter, is_router, is
 from mlx_minimax_m3.checkpoint.stored import Stored
 from mlx_minimax_m3.checkpoint.tensors import DTYPES, FLOATS, Tensor, read_folder
 from mlx_minimax_m3.config import Config, Json, read_json
-from mlx_minimax_m3.errors import CheckpointError
+from mlx_minimax_m3.errors import CheckpointError, require_format
 from mlx_minimax_m3.model.model import Model
 from mlx_minimax_m3.ops.matrix import Matrix
 
@@ -59,11 +59,8 @@ class Checkpoint(Binding):
     def of(cls, folder: Path, raw_config: Json, tensors: Mapping[str, Tensor]) -> Self:
         config = Config.from_dict(raw_config)
         record = raw_config.get(RECORD)
-        if isinstance(record, dict) and record.get("format") != FORMAT_VERSION:
-            raise CheckpointError(
-                f"This conversion has format {record.get('format')}, and only {FORMAT_VERSION} is known; "
-                "upgrade mlx-minimax-m3."
-            )
+        if isinstance(record, dict):
+            require_format("This conversion", record.get("format"), FORMAT_VERSION)
         modules = {name: parts for name, parts in by_module(tensors).items() if not is_drafter(name)}
         # Text-only conversions may keep the vision config.
         if not any(map(is_vision, modules)):

@@ -160,14 +160,17 @@ class MemoryPlan:
             f"{format_size(machine.usable)}. {remedy}"
         )
 
-    def _least(self, context: int | None) -> int:
-        return min(context or MIN_CONTEXT, self.config.context)
-
-    def _layer_cache(self, sparse: bool) -> int:
-        """One token in one layer. Only sparse layers pack their rows."""
+    def token_rows(self, sparse: bool) -> tuple[int, int]:
+        """One token in one layer: its keys and values, then its index key. Only sparse layers pack their rows."""
 
         def row(dim: int) -> int:
             return row_bytes(dim, self.kv_bits) if sparse and self.kv_bits else dim * self.itemsize
 
         index = row(self.config.sparse.index_dim) if sparse else 0
-        return 2 * self.config.kv_heads * row(self.config.head_dim) + index
+        return 2 * self.config.kv_heads * row(self.config.head_dim), index
+
+    def _least(self, context: int | None) -> int:
+        return min(context or MIN_CONTEXT, self.config.context)
+
+    def _layer_cache(self, sparse: bool) -> int:
+        return sum(self.token_rows(sparse))

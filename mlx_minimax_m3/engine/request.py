@@ -1,7 +1,6 @@
 """What front ends ask for, and the little that they know of whatever answers."""
 
 import signal
-import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from mlx_minimax_m3.chat.events import Event, Finish
 from mlx_minimax_m3.chat.prompt import Chat, Prompt
 from mlx_minimax_m3.config import Json
+from mlx_minimax_m3.engine.interrupts import on_interrupt
 from mlx_minimax_m3.errors import InputError
 
 MAX_TOP_LOGPROBS = 20
@@ -134,15 +134,8 @@ class Backend(ABC):
 @contextmanager
 def _whole() -> Iterator[None]:
     """Hold Ctrl-C back until the block ends, so that it never leaves the caches' books half kept."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
     held: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: held.append(number))
-    try:
+    with on_interrupt(lambda: held.append(signal.SIGINT)) as handler:
         yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if held:
+    if held and handler:
         handler(signal.SIGINT, None)

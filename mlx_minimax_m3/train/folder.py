@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from mlx_minimax_m3.checkpoint.adapter import CONFIG, WEIGHTS, write_adapter, write_tensors
 from mlx_minimax_m3.config import Json
-from mlx_minimax_m3.errors import CheckpointError, InputError
+from mlx_minimax_m3.errors import CheckpointError, InputError, require_format
 from mlx_minimax_m3.train.curves import draw_curves
 from mlx_minimax_m3.train.lora import Tensors
 
@@ -82,11 +82,7 @@ class RunFolder:
         try:
             with safe_open(file, "numpy") as tensors:
                 run = json.loads(tensors.metadata()["run"])
-            if run["format"] != FORMAT_VERSION:
-                raise CheckpointError(
-                    f"{file} has format {run['format']}, and only {FORMAT_VERSION} is known; "
-                    "upgrade mlx-minimax-m3."
-                )
+            require_format(file, run["format"], FORMAT_VERSION)
             step, record = int(run["step"]), dict(run["record"])
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(

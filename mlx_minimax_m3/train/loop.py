@@ -1,7 +1,6 @@
 """The steps of a run: train, measure, report and save."""
 
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,6 +9,7 @@ import mlx.core as mx
 
 from mlx_minimax_m3.checkpoint.load import Progress
 from mlx_minimax_m3.config import Json
+from mlx_minimax_m3.engine.interrupts import on_interrupt
 from mlx_minimax_m3.train.data import Dataset
 from mlx_minimax_m3.train.folder import RunFolder
 from mlx_minimax_m3.train.learner import Learner
@@ -95,17 +95,11 @@ def _stop_requests(notify: Callable[[str], None]) -> Iterator[list[int]]:
     """The first Ctrl-C is only noted in the list, so that the step can end and be saved."""
     requests: list[int] = []
     previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield requests
-        return
 
-    def note(number: int, _: object) -> None:
-        requests.append(number)
+    def note() -> None:
+        requests.append(signal.SIGINT)
         signal.signal(signal.SIGINT, previous)
         notify("Stopping after this step. Ctrl-C again stops now, and keeps the last save.")
 
-    signal.signal(signal.SIGINT, note)
-    try:
+    with on_interrupt(note):
         yield requests
-    finally:
-        signal.signal(signal.SIGINT, previous)
